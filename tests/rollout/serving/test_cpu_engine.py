@@ -86,7 +86,7 @@ def test_a_bfloat16_checkpoint_with_an_uneven_adapter_under_each_product(tmp_pat
 
 
 def test_a_group_reads_its_prompt_once_and_samples_together(llama):
-    engine = Engine(load_backend(llama, "float32")[1], drafts=False)
+    engine = Engine(load_backend(llama, "float32")[1], drafts=False, trails=False)
     jobs = run(engine, *(Job(PROMPT, Sampling(10, seed=seed)) for seed in range(8)))
     assert [job.cached for job in jobs] == [0] + [len(PROMPT) - 1] * 7
     assert engine.passes == 11
@@ -95,13 +95,37 @@ def test_a_group_reads_its_prompt_once_and_samples_together(llama):
 def test_drafts_save_passes_and_change_no_sample(llama):
     samples, passes = [], []
     for drafts in (False, True):
-        engine = Engine(load_backend(llama, "float32")[1], drafts=drafts)
+        engine = Engine(load_backend(llama, "float32")[1], drafts=drafts, trails=False)
         jobs = [run(engine, Job(PROMPT, Sampling(20, temperature=0.1, seed=seed % 4)))[0] for seed in range(12)]
         samples.append([job.tokens for job in jobs])
         passes.append(engine.passes)
     assert samples[0] == samples[1]
     assert len(set(map(tuple, samples[0]))) > 1
     assert passes[1] < passes[0] * 0.7
+
+
+def test_trails_save_tokens_and_change_no_sample(llama, monkeypatch):
+    samples, computed = [], []
+    for trails in (False, True):
+        backend = load_backend(llama, "float32")[1]
+        computed.append(0)
+
+        def counted(adapter, chunks, forward=backend.forward):
+            computed[-1] += sum(len(chunk.tokens) for chunk in chunks)
+            return forward(adapter, chunks)
+
+        monkeypatch.setattr(backend, "forward", counted)
+        engine = Engine(backend, trails=trails)
+        jobs = [Job(PROMPT, Sampling(8 + seed % 13, temperature=0.1, seed=seed % 6)) for seed in range(24)]
+        for index, job in enumerate(jobs):
+            engine.submit(job)
+            for _ in range(index % 3):
+                engine.step()
+        run(engine)
+        samples.append([job.tokens for job in jobs])
+    assert samples[0] == samples[1]
+    assert len({tuple(job.tokens[: len(PROMPT) + 8]) for job in jobs}) > 1
+    assert computed[1] < computed[0] * 0.6
 
 
 def test_the_cache_forgets_the_oldest_prompts_to_stay_within_its_size(llama):

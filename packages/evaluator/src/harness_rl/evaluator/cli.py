@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 
 from harness_rl.evaluator.running.request import Playing, Request
+from harness_rl.rollout.startup import start_quickly
 from harness_rl.sandbox_prep.errors import HarnessRLError, InputError, exit_on_error
 
 TOO_INCOMPLETE = 3
@@ -228,6 +229,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
+    start_quickly()
     signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,7 +9,7 @@ import json
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -80,6 +80,8 @@ class EngineLink:
         self.failure: Failure | None = None
         self.context_full = False
         self.first_call_at: float | None = None
+        self.before_reply: Callable[[dict[str, Any]], Awaitable[None]] | None = None
+        """Given each of the model's messages before the harness is."""
         self._client, self._settings, self._policy, self._patience = client, settings, policy, patience
         self._side_calls = 0
         self._pending: set[asyncio.Task[dict[str, Any]]] = set()
@@ -145,9 +147,12 @@ class EngineLink:
             raise self.fail("engine", f"the policy server answered {response.status_code}: {response.text[:300]}")
         try:
             payload = normalize_response(response.json())
-            self.replies.append(_reply(payload, served.version))
+            reply = _reply(payload, served.version)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self.fail("capture", f"the policy server's reply is not a chat completion: {error!r}") from None
+        if self.before_reply:
+            await self.before_reply(payload["choices"][0].get("message") or {})
+        self.replies.append(reply)
         return payload | {"_openenv_sampling": {key: body.get(key) for key in self.session.sampling}}
 
     async def _post(self, body: dict[str, Any]) -> tuple[httpx.Response, Served]:

@@ -56,9 +56,10 @@ class Proxy:
         self._app.state.upstreams = self._links = _Links()
 
     @contextmanager
-    def episode(self, policy: Callable[[], Served]) -> Iterator[EngineLink]:
+    def episode(self, policy: Callable[[], Served], key: str | None = None) -> Iterator[EngineLink]:
         name = secrets.token_hex(8)
         session = self._app.state.registry.create(
+            key,
             upstream=Upstream(llm_url=name, model=MODEL_ALIAS),
             capture_level=self._level,
             max_model_calls=self._settings.max_model_calls,

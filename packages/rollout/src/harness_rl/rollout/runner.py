@@ -20,6 +20,7 @@ from harness_rl.rollout.engine import Served
 from harness_rl.rollout.episode import Episode, Failure
 from harness_rl.rollout.harnesses.base import Harness, ModelAccess
 from harness_rl.rollout.harnesses.opencode import OpenCode
+from harness_rl.rollout.harnesses.resident import ResidentOpenCode, Residents
 from harness_rl.rollout.harnesses.shell import Shell
 from harness_rl.rollout.machine import harness_programs, prepare
 from harness_rl.rollout.providers import provider_config, route_to_proxy
@@ -81,6 +82,8 @@ class EpisodeRunner:
                 self._sandbox = provider_config(self.settings, self._label)
                 # Some providers hold a thread for as long as an agent runs, and asyncio has at most 32.
                 asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1024))
+            self._residents = Residents(self.settings, socket, _PORT_IN_SANDBOX)
+            stack.push_async_callback(self._residents.close)
             transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=httpx.Limits(max_connections=None))
             client = httpx.AsyncClient(base_url="http://proxy", transport=transport, timeout=None)
             self._proxy_client = await stack.enter_async_context(client)
@@ -112,10 +115,14 @@ class EpisodeRunner:
 
     async def _try(self, task: Task, policy: Callable[[], Served]) -> Episode:
         started, name = time.monotonic(), uuid.uuid4().hex[:16]
-        with self._proxy.episode(policy) as link:
-            key = link.session.session_id
-            harness = _HARNESSES[self.settings.harness](
-                self.settings, ModelAccess(self._proxy_url, self._proxy_client, key)
+        async with AsyncExitStack() as stack:
+            resident = await stack.enter_async_context(self._residents.one()) if self.settings.resident else None
+            link = stack.enter_context(self._proxy.episode(policy, resident.key if resident else None))
+            access = ModelAccess(self._proxy_url, self._proxy_client, link)
+            harness = (
+                ResidentOpenCode(resident, access)
+                if resident
+                else _HARNESSES[self.settings.harness](self.settings, access)
             )
             try:
                 outcome = await run_trial(task, harness, link, self._sandbox, self.settings, self._scratch / name)
@@ -147,6 +154,8 @@ class EpisodeRunner:
         )
 
     def _local_sandbox(self, socket: Path) -> EnvironmentConfig:
+        if self.settings.resident:
+            return EnvironmentConfig(import_path=IMPORT_PATH)
         return EnvironmentConfig(
             import_path=IMPORT_PATH,
             kwargs={

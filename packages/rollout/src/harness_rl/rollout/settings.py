@@ -13,6 +13,8 @@ class EpisodeSettings(BaseModel):
     harness: Literal["opencode", "shell"] = "opencode"
     harness_profile: Literal["lean", "stock"] = "lean"
     """OpenCode with a short prompt and bash alone, or with its own prompt and tools."""
+    reuse_harness: bool = True
+    """Keep lean OpenCode running between local episodes, outside their sandboxes."""
     sandbox: str = Field("local", min_length=1)
     """`local`, one of Harbor's by name, or an environment of your own as `module:Class`."""
     sandbox_options: dict[str, Any] = Field(default_factory=dict)
@@ -32,6 +34,11 @@ class EpisodeSettings(BaseModel):
     """The key of reward.json that holds the grade; None tries `correctness`, then `reward`, then a lone key."""
     retries: int = Field(2, ge=0)
     """Further tries after a failure of ours."""
+
+    @property
+    def resident(self) -> bool:
+        """Whether episodes are played by an OpenCode that is kept running."""
+        return self.reuse_harness and (self.harness, self.harness_profile, self.sandbox) == ("opencode", "lean", "local")
 
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:

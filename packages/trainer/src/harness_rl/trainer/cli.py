@@ -1,6 +1,7 @@
 """The `trainer` command. Nothing here imports torch, so `--help` and `--dry-run` are quick."""
 
 import json as json_module
+import multiprocessing
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,10 @@ from cyclopts import App, CycloptsError, Parameter
 from harness_rl.sandbox_prep.errors import InputError, exit_on_error
 from harness_rl.trainer.doctor.command import doctor
 from harness_rl.trainer.export import export
+from harness_rl.trainer.libraries import tune_libraries
+
+if multiprocessing.current_process().name != "MainProcess":
+    tune_libraries("cpu")  # TRL's rollout process imports this module before all else, and never needs vLLM
 
 app = App(name="trainer", default_parameter=Parameter(negative=()), version_flags=())
 app.command(doctor)

@@ -71,6 +71,8 @@ def _arguments(run: Run, server: PolicyServer) -> AsyncGRPOConfig:
         bf16=recipe.dtype == "bfloat16",
         max_steps=recipe.steps,
         learning_rate=recipe.learning_rate,
+        warmup_steps=recipe.warmup_steps,
+        lr_scheduler_type="linear" if recipe.schedule == "linear" else "constant_with_warmup",
         num_generations=recipe.group_size,
         temperature=recipe.temperature,
         token_budget=recipe.row_tokens or recipe.context_length,

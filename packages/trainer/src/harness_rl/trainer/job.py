@@ -1,5 +1,7 @@
 """A training run, from its checks to what to run next."""
 
+from pathlib import Path
+
 from harness_rl.rollout import prepare
 from harness_rl.rollout.run_record import list_checkpoints
 from harness_rl.rollout.serving import PolicyServer, fetch_model, resolve_engine
@@ -84,11 +86,13 @@ def policy_server(plan: Plan) -> PolicyServer:
 def check_model(plan: Plan) -> None:
     """Needs only the model's configuration, so a mistake costs no download of weights."""
     folder = fetch_model(plan.recipe.policy, weights=False)
-    from harness_rl.trainer.policy import check_lora_targets, skeleton
+    from harness_rl.trainer.policy import check_lora_targets, check_start_adapter, skeleton
 
     model = skeleton(folder)
     if plan.recipe.lora:
         check_lora_targets(model, plan.recipe.lora)
+        if plan.recipe.start_from and not list_checkpoints(plan.folder) and not plan.fetch_from:
+            check_start_adapter(model, plan.recipe.lora, Path(plan.recipe.start_from))
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if longest and plan.recipe.context_length > longest:
         raise InputError(f"context_length: {plan.recipe.context_length} is more than this model's {longest}")

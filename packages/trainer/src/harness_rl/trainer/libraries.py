@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from harness_rl.rollout.startup import start_quickly
+
 
 def tune_libraries(engine: str) -> None:
     """Call before torch is imported."""
+    start_quickly()
     # Threads that spin while they wait for each other crawl as soon as anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")

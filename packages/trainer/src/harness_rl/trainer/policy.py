@@ -1,10 +1,12 @@
 """The model that is trained: its adapter, its device and its tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from transformers.pytorch_utils import Conv1D
 
@@ -52,6 +54,25 @@ def check_lora_targets(model: Any, lora: Lora) -> None:
             )
 
 
+def check_start_adapter(model: Any, lora: Lora, folder: Path) -> None:
+    """The server and the merge go by the recipe's `lora`, and PEFT by the adapter's own, so the two must agree."""
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"start_from: {folder} is not an adapter, such as a run's checkpoint-0: {error}") from None
+    if (config.get("r"), config.get("lora_alpha")) != (lora.rank, lora.alpha):
+        raise InputError(
+            f"start_from: {folder} has rank {config.get('r')} and alpha {config.get('lora_alpha')}; set lora.rank and "
+            "lora.alpha to the same"
+        )
+    with torch.device("meta"):
+        wanted = get_peft_model_state_dict(get_peft_model(model, _lora_config(lora)), save_embedding_layers=False)
+    if shapes != {name: list(tensor.shape) for name, tensor in wanted.items()}:
+        raise InputError(f"start_from: {folder} was trained on another model, or with other lora.targets")
+
+
 def load_policy(recipe: Recipe, base: Path, checkpoint: Path | None = None) -> Any:
     """The policy of a checkpoint, or a new one that equals the base model."""
     whole = checkpoint if checkpoint and recipe.lora is None else base
@@ -61,9 +82,11 @@ def load_policy(recipe: Recipe, base: Path, checkpoint: Path | None = None) -> A
     if checkpoint:
         return PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
     set_seed(recipe.seed)
-    lora = recipe.lora
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM")
-    return get_peft_model(model, config)
+    return get_peft_model(model, _lora_config(recipe.lora))
+
+
+def _lora_config(lora: Lora) -> LoraConfig:
+    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM")
 
 
 def load_tokenizer(policy: PolicySettings) -> Any:

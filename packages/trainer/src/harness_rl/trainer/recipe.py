@@ -57,6 +57,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     tasks: Tasks
     lora: Lora | None = Lora()
     """None trains every weight."""
+    start_from: str | None = None
+    """The folder of an adapter to begin with, instead of a new one. A warm start goes on from it."""
     warm_start: WarmStart = WarmStart()
 
     reward: str = "correctness_plus_efficiency"
@@ -68,6 +70,9 @@ class Recipe(EpisodeSettings, PolicySettings):
     minutes: float | None = Field(None, gt=0)
     """End RL after this long, even if steps remain. Counted anew each time that the run is started."""
     learning_rate: float = Field(2e-5, gt=0)
+    warmup_steps: int = Field(0, ge=0)
+    schedule: Literal["constant", "linear"] = "constant"
+    """After the warm-up. `linear` falls to nothing at `steps`."""
     group_size: int = Field(8, ge=2)
     row_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward pass, a shared prompt counted once; None is `context_length`."""
@@ -110,6 +115,8 @@ class Recipe(EpisodeSettings, PolicySettings):
             )
         if self.warm_start.source and not self.warm_start.examples:
             raise ValueError('warm_start.source is set and warm_start.examples is 0; set it to a number or "all"')
+        if self.lora is None and self.start_from:
+            raise ValueError("start_from names an adapter, and lora is none; name a whole model as `model` instead")
         if self.lora is None and self.sync == "adapter":
             raise ValueError("sync=adapter needs an adapter, and lora is none; set sync=merged")
         if self.server.url and self.server.port:

@@ -13,7 +13,10 @@ from harness_rl.sandbox_prep.errors import InputError
 from harness_rl.trainer.recipe import Recipe
 
 _BUNDLED = Path(__file__).with_name("recipes")
-_PATH_KEYS = ("model", "chat_template", "tasks.train", "tasks.validation", "tasks.test", "warm_start.source")
+_PATH_KEYS = (
+    *("model", "chat_template", "start_from", "warm_start.source"),
+    *("tasks.train", "tasks.validation", "tasks.test"),
+)
 
 Values = dict[str, Any]
 

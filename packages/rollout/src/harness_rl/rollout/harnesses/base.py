@@ -1,11 +1,14 @@
 """What a harness is given, and what it must do."""
 
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import httpx
 from harbor.environments.base import BaseEnvironment
 
+from harness_rl.rollout.engine import EngineLink
 from harness_rl.rollout.settings import EpisodeSettings
 
 AGENT_MARK = {"HARNESS_RL_AGENT": "1"}
@@ -20,7 +23,11 @@ class ModelAccess:
     """From inside the sandbox."""
     client: httpx.AsyncClient
     """From this process."""
-    key: str
+    link: EngineLink
+
+    @property
+    def key(self) -> str:
+        return str(self.link.session.session_id)
 
 
 class Harness(Protocol):
@@ -31,3 +38,11 @@ class Harness(Protocol):
     async def solve(self, instruction: str, sandbox: BaseEnvironment) -> str:
         """Work on the task until done. Returns the harness's last words, which explain a failure to start."""
         ...
+
+
+async def upload_texts(sandbox: BaseEnvironment, folder: str, files: dict[str, str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, text in files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(text.encode())
+        await sandbox.upload_dir(scratch, folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from harbor.environments.base import BaseEnvironment
 
-from harness_rl.rollout.harnesses.base import AGENT_MARK, ModelAccess
+from harness_rl.rollout.harnesses.base import AGENT_MARK, ModelAccess, upload_texts
 from harness_rl.rollout.proxy import MODEL_ALIAS
 from harness_rl.rollout.settings import EpisodeSettings
 
@@ -15,7 +15,7 @@ VERSION = "1.18.31"
 LEAN_PROMPT = "You solve tasks by running shell commands with the bash tool. Stop when the task is done."
 
 # Outside the working directory, and outside /logs, which Harbor would copy out after every episode.
-_STATE = "/tmp/.opencode"
+STATE = "/tmp/.opencode"
 _OPENCODE = '[ -f ~/.nvm/nvm.sh ] && . ~/.nvm/nvm.sh; PATH="$PATH:/opt/harness/bin" opencode'
 _SWITCHED_OFF = (
     "MODELS_FETCH",
@@ -27,13 +27,13 @@ _SWITCHED_OFF = (
     "EXTERNAL_SKILLS",
     "PROJECT_CONFIG",
 )
-_ENVIRONMENT = {
+ENVIRONMENT = {
     **{f"OPENCODE_DISABLE_{feature}": "1" for feature in _SWITCHED_OFF},
-    **{f"XDG_{kind.upper()}_HOME": f"{_STATE}/{kind}" for kind in ("config", "data", "state", "cache")},
+    **{f"XDG_{kind.upper()}_HOME": f"{STATE}/{kind}" for kind in ("config", "data", "state", "cache")},
     "OPENCODE_PURE": "1",
     "OPENCODE_DB": ":memory:",
     # An empty catalogue of providers. Reading the built-in one is over a third of what OpenCode's start costs.
-    "OPENCODE_MODELS_PATH": f"{_STATE}/models.json",
+    "OPENCODE_MODELS_PATH": f"{STATE}/models.json",
     "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER": "1",
     # Its runtime is tuned for one long interactive process. Many short ones do better to collect garbage seldom, and
     # without helper threads.
@@ -78,6 +78,16 @@ def opencode_config(settings: EpisodeSettings, url: str, key: str) -> dict[str, 
     return config
 
 
+def state_files(settings: EpisodeSettings, url: str, key: str, **more_config: Any) -> dict[str, str]:
+    """What OpenCode must find under `STATE`."""
+    return {
+        "config/opencode/opencode.json": json.dumps(opencode_config(settings, url, key) | more_config),
+        "config/opencode/package-lock.json": json.dumps(_PLUGIN_LOCK),
+        "config/opencode/node_modules/.keep": "",
+        "models.json": "{}",
+    }
+
+
 class OpenCode:
     def __init__(self, settings: EpisodeSettings, access: ModelAccess) -> None:
         self._settings, self._access = settings, access
@@ -92,19 +102,12 @@ class OpenCode:
                 await Installer(logs_dir=Path(logs), version=VERSION).install(sandbox)
 
     async def solve(self, instruction: str, sandbox: BaseEnvironment) -> str:
-        config = opencode_config(self._settings, self._access.url, self._access.key)
-        with tempfile.TemporaryDirectory() as name:
-            state = Path(name)
-            (state / "config/opencode/node_modules").mkdir(parents=True)
-            (state / "config/opencode/package-lock.json").write_text(json.dumps(_PLUGIN_LOCK))
-            (state / "config/opencode/opencode.json").write_text(json.dumps(config))
-            (state / "models.json").write_text("{}")
-            # As an argument the instruction would reach the model quoted and backslashed; on stdin it is left alone.
-            (state / "instruction").write_text(instruction, encoding="utf-8")
-            await sandbox.upload_dir(state, _STATE)
+        files = state_files(self._settings, self._access.url, self._access.key)
+        # As an argument the instruction would reach the model quoted and backslashed; on stdin it is left alone.
+        await upload_texts(sandbox, STATE, files | {"instruction": instruction})
         result = await sandbox.exec(
-            f"{_OPENCODE} run --format=json <{_STATE}/instruction >{_STATE}/output 2>&1; "
-            f'echo "exit code $?: $(tail -c 600 {_STATE}/output)"',
-            env=_ENVIRONMENT | AGENT_MARK,
+            f"{_OPENCODE} run --format=json <{STATE}/instruction >{STATE}/output 2>&1; "
+            f'echo "exit code $?: $(tail -c 600 {STATE}/output)"',
+            env=ENVIRONMENT | AGENT_MARK,
         )
         return (result.stdout or "").strip()

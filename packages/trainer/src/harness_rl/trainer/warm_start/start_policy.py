@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+from pathlib import Path
 
 import torch
 
@@ -17,7 +18,7 @@ def make_start_policy(run: Run) -> None:
     recipe, options = run.recipe, run.recipe.warm_start
     tokenizer = load_tokenizer(run.record.policy)
     examples = Selection(recipe, run.tasks, tokenizer).examples() if options.examples else []
-    model = load_policy(recipe, run.model)
+    model = load_policy(recipe, run.model, Path(recipe.start_from) if recipe.start_from else None)
     if examples:
         row_tokens = max(recipe.row_tokens or recipe.context_length, 2048)
         with Progress("Warm start", supervised.step_count(len(examples), options)) as progress:

@@ -8,12 +8,15 @@ import traceback
 
 import uvicorn
 
-from harness_rl.rollout.serving.cpu.app import make_app
-from harness_rl.rollout.serving.cpu.policy import Policy
 from harness_rl.rollout.serving.launch import ServerSpec
+from harness_rl.rollout.startup import start_quickly
 
 
 def main() -> None:
+    start_quickly()
+    from harness_rl.rollout.serving.cpu.app import make_app
+    from harness_rl.rollout.serving.cpu.policy import Policy
+
     spec = ServerSpec.model_validate_json(sys.argv[1])
     policy = Policy(spec)
     gc.freeze()  # Later collections need not walk torch and transformers.

@@ -16,6 +16,7 @@ from harness_rl.rollout.serving.cpu.backend import Backend, Chunk, State
 from harness_rl.rollout.serving.cpu.drafts import Drafter, prompt_copies
 from harness_rl.rollout.serving.cpu.prefix_cache import PrefixCache, shared_length
 from harness_rl.rollout.serving.cpu.sampling import Sampling, sample, score
+from harness_rl.rollout.serving.cpu.trails import Trail, Trails
 from harness_rl.rollout.serving.wire import Token
 
 _MOST_RUNNING = 32
@@ -39,6 +40,8 @@ class Job:
     scored: list[Token] = field(default_factory=list)
     cached: int = 0
     state: State = field(default_factory=State)
+    following: Trail | None = None
+    """The trail that gave the last token, while `state` is behind."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
@@ -46,17 +49,25 @@ class Job:
         self.copies = prompt_copies(self.prompt)
         # Weak, so that the cache does not keep an unloaded adapter in memory.
         self.version: Hashable = self.adapter and weakref.ref(self.adapter), self.salt
+        self.trail_key: Hashable = self.version, hash(tuple(self.prompt))
 
     @property
     def stopped(self) -> bool:
         return bool(self.sampled) and self.sampled[-1].id in self.sampling.stop_tokens
 
+    @property
+    def finished(self) -> bool:
+        return self.stopped or len(self.sampled) == self.sampling.max_tokens
+
 
 class Engine:
-    def __init__(self, backend: Backend, cache_bytes: int = 512 * 2**20, *, drafts: bool = True) -> None:
+    def __init__(
+        self, backend: Backend, cache_bytes: int = 512 * 2**20, *, drafts: bool = True, trails: bool = True
+    ) -> None:
         self._backend = backend
         self._cache = PrefixCache(backend, cache_bytes)
         self._drafter = Drafter() if drafts and backend.rewinds else None
+        self._trails = Trails(backend, cache_bytes) if trails and backend.rewinds else None
         self._changed = threading.Condition()
         self._waiting: list[Job] = []
         self._running: list[Job] = []
@@ -106,6 +117,8 @@ class Engine:
         with self._changed:
             if self._stale_cache:
                 self._cache.clear()
+                if self._trails:
+                    self._trails.clear()
                 self._stale_cache = False
             waiting = self._waiting = [job for job in self._waiting if not job.done.done()]
         for job in list(waiting):
@@ -129,6 +142,9 @@ class Engine:
     def _advance(self, adapter: Adapter | None, jobs: list[Job]) -> None:
         chunks: dict[Job, Chunk] = {}
         room = _PROMPT_TOKENS_PER_PASS
+        jobs = self._leaders(jobs)
+        if not jobs:
+            return
         for job in jobs:
             if job.sampled or room > 0:
                 chunks[job] = self._next_chunk(job, max(room, 1), len(jobs))
@@ -137,6 +153,32 @@ class Engine:
         results = self._backend.forward(adapter, list(chunks.values()))
         for (job, chunk), logits in zip(chunks.items(), results, strict=True):
             self._read(job, chunk, logits)
+
+    def _leaders(self, jobs: list[Job]) -> list[Job]:
+        """Take each job as far as the trails go. Of those that then stand at the same tokens, one needs the model."""
+        if self._trails is None:
+            return jobs
+        leaders: dict[Hashable, Job] = {}
+        for job in jobs:
+            if job.sampling.prompt_logprobs is not None:
+                leaders[job] = job
+                continue
+            while not job.finished and (trail := self._trails.find(job.trail_key, job.tokens)):
+                job.following = trail
+                self._draw(job, trail.logits[len(job.tokens)])
+            if job.finished:
+                with suppress(InvalidStateError):
+                    job.done.set_result(None)
+            elif leaders.setdefault((job.trail_key, *job.tokens), job) is job and job.following:
+                job.state, job.following = self._backend.copy(job.following.state, len(job.tokens) - 1), None
+        return list(leaders.values())
+
+    def _draw(self, job: Job, logits: torch.Tensor) -> None:
+        token = sample(logits, job.sampling, job.random.random())
+        job.sampled.append(token)
+        job.tokens.append(token.id)
+        if self._drafter:
+            self._drafter.learn(job.tokens)
 
     def _next_chunk(self, job: Job, room: int, batch: int) -> Chunk:
         start = job.state.length
@@ -153,23 +195,20 @@ class Engine:
     def _read(self, job: Job, chunk: Chunk, logits: torch.Tensor) -> None:
         """Take tokens from the logits for as long as they equal the tokens that the chunk guessed."""
         state, in_prompt = job.state, not job.sampled
-        end, finished = state.length, False
+        end = state.length
         for position, row in enumerate(logits, end - chunk.outputs + 1):
             if position < len(job.prompt):
                 job.scored.append(score(row, job.prompt[position], job.sampling.prompt_logprobs or 0))
                 continue
-            token = sample(row, job.sampling, job.random.random())
-            job.sampled.append(token)
-            job.tokens.append(token.id)
+            if self._trails:
+                self._trails.note(job.trail_key, job.tokens, state, row)
+            self._draw(job, row)
             state.length = position
-            if self._drafter:
-                self._drafter.learn(job.tokens)
-            finished = job.stopped or len(job.sampled) == job.sampling.max_tokens
-            if finished or position == end or chunk.tokens[position - end] != token.id:
+            if job.finished or position == end or chunk.tokens[position - end] != job.tokens[-1]:
                 break
         prompt_read = bool(job.sampled) if self._backend.rewinds else state.length == len(job.prompt) - 1
-        if finished or (in_prompt and prompt_read):
-            self._cache.keep(job.version, job.tokens, state, copy=not finished)
-        if finished:
+        if job.finished or (in_prompt and prompt_read):
+            self._cache.keep(job.version, job.tokens, state, copy=not job.finished)
+        if job.finished:
             with suppress(InvalidStateError):
                 job.done.set_result(None)
