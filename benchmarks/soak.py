@@ -68,7 +68,7 @@ class Soak:
             self.stop_engine()
             self.start_engine()
         elif fault == "killed proxy":
-            runner._proxy._serving.cancel()
+            runner._player.proxy._serving.cancel()
         elif fault == "killed sandbox":
             try:
                 children = psutil.Process().children(recursive=True)

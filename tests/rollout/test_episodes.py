@@ -168,7 +168,7 @@ async def test_a_dead_proxy_is_restarted_and_its_episodes_are_played_again(task,
             playing = asyncio.create_task(runner.run(task))
             while not engine.requests:
                 await asyncio.sleep(0.02)
-            harm(runner._proxy)
+            harm(runner._player.proxy)
             episode = await playing
     assert (episode.grade, episode.tool_call_count, episode.retried[0].cause) == (1, 1, "proxy")
 

@@ -76,7 +76,7 @@ except web.HTTPError as error:
 """
     commands = [f"python3 -c {shlex.quote(side_calls)}", f": > /tmp/.opencode/output; {SOLVE}"]
     task = answer_task(tmp_path / "task")
-    episode, _ = await play(task, play_commands(commands), harness="opencode", max_model_calls=3)
+    episode, _ = await play(task, play_commands(commands), harness="opencode", max_model_calls=3, reuse_harness=False)
     assert (episode.grade, episode.ending, episode.model_calls, episode.tool_call_count) == (1, "finished", 3, 2)
     assert [set(turn.loss_mask) for turn in episode.turns] == [{1}, *[{0}] * FREE_SIDE_CALLS, {1}, {1}]
     assert tool_results(episode)[0] == "401\n"

@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness_rl.rollout.engine import OVERFLOW_SIGNS, Served
+from harness_rl.rollout.engine import OVERFLOW_SIGNS
+from harness_rl.rollout.sender import Served
 from harness_rl.rollout.serving import PolicyServer, render_prompt, resolve_chat_template
 from harness_rl.rollout.settings import PolicySettings
 from harness_rl.sandbox_prep.errors import InputError

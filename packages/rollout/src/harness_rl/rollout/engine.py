@@ -6,15 +6,11 @@ This one also keeps the account of what the episode should not pay for: waiting,
 
 import asyncio
 import json
-import logging
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-import httpx
 from openenv.core.harness.capture.sessions import Session
 from openenv.core.harness.capture.upstream import (
     UpstreamError,
@@ -24,9 +20,8 @@ from openenv.core.harness.capture.upstream import (
 )
 
 from harness_rl.rollout.episode import Cause, Failure
+from harness_rl.rollout.sender import Answer, Send
 from harness_rl.rollout.settings import EpisodeSettings
-
-logger = logging.getLogger(__name__)
 
 FREE_SIDE_CALLS = 4
 """Calls without tools (a title, a summary) that cost no budget. Unbounded, they would be a way around it."""
@@ -37,21 +32,6 @@ OVERFLOW_SIGNS = (
     "maximum model length",
     "max_tokens must be at least 1, got 0",  # vLLM, for a prompt that fills the context exactly
 )
-
-_THIS_RUN = uuid.uuid4()
-_TRANSIENT = frozenset({408, 409, 425, 429, 500, 502, 503, 504})
-
-
-class Served(NamedTuple):
-    """The policy as the server knows it now."""
-
-    model: str
-    version: int = 0
-
-    @property
-    def cache_salt(self) -> str:
-        """vLLM refuses a salt with the `/` of a model's name. Another run on the same server counts from 0 too."""
-        return f"{uuid.uuid5(_THIS_RUN, self.model).hex}-v{self.version}"
 
 
 @dataclass(frozen=True)
@@ -67,14 +47,7 @@ class Reply:
 class EngineLink:
     """Stands where OpenEnv's proxy expects an inference client."""
 
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        session: Session,
-        settings: EpisodeSettings,
-        policy: Callable[[], Served],
-        patience: float,
-    ) -> None:
+    def __init__(self, send: Send, session: Session, settings: EpisodeSettings) -> None:
         self.session = session
         self.replies: list[Reply] = []
         self.failure: Failure | None = None
@@ -82,7 +55,7 @@ class EngineLink:
         self.first_call_at: float | None = None
         self.before_reply: Callable[[dict[str, Any]], Awaitable[None]] | None = None
         """Given each of the model's messages before the harness is."""
-        self._client, self._settings, self._policy, self._patience = client, settings, policy, patience
+        self._send, self._settings = send, settings
         self._side_calls = 0
         self._pending: set[asyncio.Task[dict[str, Any]]] = set()
         self._waiting_since = 0.0
@@ -128,26 +101,28 @@ class EngineLink:
         body.pop("max_completion_tokens", None)
         body |= {"temperature": self._settings.temperature, "top_p": 1.0}
         body["max_tokens"] = self._settings.max_output_tokens
-        response, served = await self._post(body)
-        if _overflowed(response):
+        if self.session.capture_level == "tokens":
+            body["chat_template_kwargs"] = {"enable_thinking": self._settings.thinking}
+        answer = await self._post(body)
+        if _overflowed(answer):
             # The prompt may fit even though the reply's reservation does not; with no cap, a server uses what is left.
             del body["max_tokens"]
-            response, served = await self._post(body)
-        if _overflowed(response):
+            answer = await self._post(body)
+        if _overflowed(answer):
             if not self.replies:
                 raise self.fail("engine", "the first prompt does not fit the context; raise context_length")
             self.context_full = True
-            raise UpstreamHTTPError(400, {"error": {"code": "context_length_exceeded", "message": response.text}})
-        if response.status_code == 404 and served.version:
-            raise self.fail("stale", f"the server no longer holds {served.model}")
-        if response.status_code == 400 and self.replies:
+            raise UpstreamHTTPError(400, {"error": {"code": "context_length_exceeded", "message": answer.text}})
+        if answer.status == 404 and answer.served.version:
+            raise self.fail("stale", f"the server no longer holds {answer.served.model}")
+        if answer.status == 400 and self.replies:
             # The same harness got answers before, so the policy's own output made this request unacceptable.
-            raise UpstreamHTTPError(400, response.text)
-        if not response.is_success:
-            raise self.fail("engine", f"the policy server answered {response.status_code}: {response.text[:300]}")
+            raise UpstreamHTTPError(400, answer.text)
+        if answer.status != 200:
+            raise self.fail("engine", f"the policy server answered {answer.status}: {answer.text[:300]}")
         try:
-            payload = normalize_response(response.json())
-            reply = _reply(payload, served.version)
+            payload = normalize_response(json.loads(answer.text))
+            reply = _reply(payload, answer.served.version)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self.fail("capture", f"the policy server's reply is not a chat completion: {error!r}") from None
         if self.before_reply:
@@ -155,31 +130,11 @@ class EngineLink:
         self.replies.append(reply)
         return payload | {"_openenv_sampling": {key: body.get(key) for key in self.session.sampling}}
 
-    async def _post(self, body: dict[str, Any]) -> tuple[httpx.Response, Served]:
-        """Send until the server gives a lasting answer. Patience is counted from the first failure."""
-        deadline, delay = None, 0.25
-        while True:
-            served = self._policy()
-            body["model"] = served.model
-            if self.session.capture_level == "tokens":
-                body["cache_salt"] = served.cache_salt
-                body["chat_template_kwargs"] = {"enable_thinking": self._settings.thinking}
-            # A harness that cuts its output mid-character sends half of a surrogate pair, which UTF-8 cannot hold.
-            content = json.dumps(body, ensure_ascii=False).encode(errors="replace")
-            try:
-                response = await self._client.post("/chat/completions", content=content)
-            except (httpx.RequestError, OSError) as error:
-                problem, wait = f"could not be reached ({error!r})", delay
-            else:
-                if response.status_code not in _TRANSIENT:
-                    return response, served
-                problem, wait = f"answered {response.status_code}: {response.text[:300]}", _retry_after(response, delay)
-            deadline = deadline or time.monotonic() + self._patience
-            if time.monotonic() + wait > deadline:
-                raise self.fail("engine", f"the policy server {problem}")
-            logger.warning("the policy server %s; trying again in %.1f s", problem, wait)
-            await asyncio.sleep(wait)
-            delay = min(2 * delay, 8.0)
+    async def _post(self, body: dict[str, Any]) -> Answer:
+        answer = await self._send(body)
+        if answer.status is None:
+            raise self.fail("engine", f"the policy server {answer.text}")
+        return answer
 
     def fail(self, cause: Cause, detail: str) -> UpstreamError:
         """Lose the episode, and give the error that the proxy passes on."""
@@ -187,19 +142,8 @@ class EngineLink:
         return UpstreamError(detail)
 
 
-def _overflowed(response: httpx.Response) -> bool:
-    return response.status_code == 400 and any(sign in response.text.lower() for sign in OVERFLOW_SIGNS)
-
-
-def _retry_after(response: httpx.Response, default: float) -> float:
-    value = response.headers.get("retry-after", "")
-    try:
-        return max(float(value), default)
-    except ValueError:
-        try:
-            return max(parsedate_to_datetime(value).timestamp() - time.time(), default)
-        except ValueError:
-            return default
+def _overflowed(answer: Answer) -> bool:
+    return answer.status == 400 and any(sign in answer.text.lower() for sign in OVERFLOW_SIGNS)
 
 
 def _reply(payload: dict[str, Any], version: int) -> Reply:

@@ -13,11 +13,8 @@ from harbor.environments.factory import EnvironmentFactory
 from harbor.models.environment_type import EnvironmentType
 from harbor.models.trial.config import EnvironmentConfig
 
-from harness_rl.rollout.settings import EpisodeSettings
+from harness_rl.rollout.settings import LISTEN_VARIABLE, URL_VARIABLE, EpisodeSettings
 from harness_rl.sandbox_prep.errors import HarnessRLError, InputError
-
-URL_VARIABLE = "HARNESS_RL_PROXY_URL"
-LISTEN_VARIABLE = "HARNESS_RL_PROXY_LISTEN"
 
 # So that the sandboxes of a launcher that was killed stop being billed.
 _EXPIRY: dict[str, dict[str, object]] = {

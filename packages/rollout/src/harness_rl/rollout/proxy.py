@@ -8,16 +8,16 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-import httpx
 import uvicorn
 from openenv.core.harness.capture.server import create_app
 from openenv.core.harness.capture.sessions import Upstream
 
-from harness_rl.rollout.engine import EngineLink, Served
+from harness_rl.rollout.engine import EngineLink
+from harness_rl.rollout.sender import Send
 from harness_rl.rollout.settings import EpisodeSettings
 from harness_rl.sandbox_prep.errors import InputError
 
@@ -48,15 +48,15 @@ class _Server(uvicorn.Server):
 class Proxy:
     """Mints one key per episode, and records what the model is asked and samples under that key."""
 
-    def __init__(self, settings: EpisodeSettings, client: httpx.AsyncClient, *, tokens: bool, patience: float) -> None:
-        self._settings, self._client, self._patience = settings, client, patience
+    def __init__(self, settings: EpisodeSettings, *, tokens: bool) -> None:
+        self._settings = settings
         self._level = "tokens" if tokens else "text"
         # Nobody is told the admin key, so the routes that list and export captures are closed to all.
         self._app = create_app(model=MODEL_ALIAS, admin_key=secrets.token_hex(32), max_output_tokens=None)
         self._app.state.upstreams = self._links = _Links()
 
     @contextmanager
-    def episode(self, policy: Callable[[], Served], key: str | None = None) -> Iterator[EngineLink]:
+    def episode(self, send: Send, key: str | None = None) -> Iterator[EngineLink]:
         name = secrets.token_hex(8)
         session = self._app.state.registry.create(
             key,
@@ -65,7 +65,7 @@ class Proxy:
             max_model_calls=self._settings.max_model_calls,
             sampling={"temperature": self._settings.temperature} if self._level == "tokens" else None,
         )
-        self._links[name] = EngineLink(self._client, session, self._settings, policy, self._patience)
+        self._links[name] = EngineLink(send, session, self._settings)
         try:
             yield self._links[name]
         finally:

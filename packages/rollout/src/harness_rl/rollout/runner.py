@@ -2,41 +2,23 @@
 
 import asyncio
 import logging
-import shutil
-import time
-import uuid
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from pathlib import Path
+from functools import partial
 from typing import Self
 
 import httpx
-from harbor.models.trial.config import EnvironmentConfig
 from openenv.core.harness.capture.upstream import openai_api_base
 
-from harness_rl.rollout.capture import CorruptCaptureError, read_capture
-from harness_rl.rollout.engine import Served
+from harness_rl.rollout.cluster.pool import Cluster
 from harness_rl.rollout.episode import Episode, Failure
-from harness_rl.rollout.harnesses.base import Harness, ModelAccess
-from harness_rl.rollout.harnesses.opencode import OpenCode
-from harness_rl.rollout.harnesses.resident import ResidentOpenCode, Residents
-from harness_rl.rollout.harnesses.shell import Shell
-from harness_rl.rollout.machine import harness_programs, prepare
-from harness_rl.rollout.providers import provider_config, route_to_proxy
-from harness_rl.rollout.proxy import Proxy
+from harness_rl.rollout.player import Player
+from harness_rl.rollout.sender import Served, send_chat
 from harness_rl.rollout.settings import EpisodeSettings
-from harness_rl.rollout.trial import run_trial
-from harness_rl.sandbox_prep.errors import HarnessRLError
-from harness_rl.sandbox_prep.local import IMPORT_PATH
-from harness_rl.sandbox_prep.local.scratch import Scratch
+from harness_rl.sandbox_prep.errors import HarnessRLError, InputError
 from harness_rl.sandbox_prep.task import Task
 
 logger = logging.getLogger(__name__)
-
-_HARNESSES: dict[str, type[Harness]] = {"opencode": OpenCode, "shell": Shell}
-_HARNESS_MEMORY_MB = {"opencode": 1024, "shell": 0}
-_PORT_IN_SANDBOX = 18421  # not one that a task's own server would pick
 
 
 class EpisodeRunner:
@@ -45,7 +27,7 @@ class EpisodeRunner:
     `model` is the name to ask the server for, by default the first that it lists. With `capture_tokens=False` any
     OpenAI-compatible server will do, and episodes have no turns to train on. A server that stops answering is tried
     for `patience` seconds, at no cost to the agent, before the episode counts as failed. `label` marks sandboxes, where
-    their provider can.
+    their provider can. `more_harnesses` are those that `run` may be asked for besides the settings' own.
     """
 
     def __init__(
@@ -57,43 +39,29 @@ class EpisodeRunner:
         capture_tokens: bool = True,
         patience: float = 120.0,
         label: str = "episodes",
+        more_harnesses: Sequence[str] = (),
     ) -> None:
         self.settings = settings
         self._url, self._model, self._api_key = policy_url, model, api_key
-        self._tokens, self._patience, self._label = capture_tokens, patience, label
+        self._tokens, self._patience = capture_tokens, patience
+        self._by_harness = {name: settings.with_harness(name) for name in (settings.harness, *more_harnesses)}
+        arguments = self._by_harness, capture_tokens, label
+        self._player: Cluster | Player = Cluster(*arguments, patience) if settings.ray else Player(*arguments)
 
     async def __aenter__(self) -> Self:
-        await asyncio.to_thread(prepare, self.settings)
         async with AsyncExitStack() as stack:
-            scratch = Scratch()  # which the next runner sweeps away if this one is killed
-            stack.callback(scratch.remove)
-            self._scratch = scratch.path
-            engine = await stack.enter_async_context(self._engine_client())
-            self._model = self._model or await _first_model(engine)
-            self._proxy = Proxy(self.settings, engine, tokens=self._tokens, patience=self._patience)
-            socket = self._scratch / "proxy"
-            if self.settings.sandbox == "local":
-                await stack.enter_async_context(self._proxy.serving(socket))
-                self._proxy_url, self._sandbox = f"http://127.0.0.1:{_PORT_IN_SANDBOX}", self._local_sandbox(socket)
-            else:
-                route = route_to_proxy(self.settings)
-                port = await stack.enter_async_context(self._proxy.serving(socket, *(route[:2] if route else ())))
-                self._proxy_url = route.url_at(port) if route else ""
-                self._sandbox = provider_config(self.settings, self._label)
-                # Some providers hold a thread for as long as an agent runs, and asyncio has at most 32.
-                asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1024))
-            self._residents = Residents(self.settings, socket, _PORT_IN_SANDBOX)
-            stack.push_async_callback(self._residents.close)
-            transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=httpx.Limits(max_connections=None))
-            client = httpx.AsyncClient(base_url="http://proxy", transport=transport, timeout=None)
-            self._proxy_client = await stack.enter_async_context(client)
+            await stack.enter_async_context(self._player)
+            self._engine = await stack.enter_async_context(self._engine_client())
+            self._model = self._model or await _first_model(self._engine)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def run(self, task: Task, model: str | Callable[[], tuple[str, int]] | None = None) -> Episode:
+    async def run(
+        self, task: Task, model: str | Callable[[], tuple[str, int]] | None = None, harness: str | None = None
+    ) -> Episode:
         """Play `task` once, trying again after a failure of ours. The episode has a grade, or says why not.
 
         While weights change, pass as `model` a function that gives the served name and the policy version of the
@@ -103,44 +71,20 @@ class EpisodeRunner:
         def policy() -> Served:
             return Served(*model()) if callable(model) else Served(model or str(self._model))
 
+        if harness and harness not in self._by_harness:
+            raise InputError(f"this runner was not set up for {harness}; name it in more_harnesses")
+        send = partial(send_chat, self._engine, policy, self._patience, self._tokens)
         failures: list[Failure] = []
         while True:
-            episode = await self._try(task, policy)
+            episode = await self._player.play(task, harness or self.settings.harness, send)
             episode.retried = list(failures)
+            if episode.failure and self._api_key:
+                episode.failure.detail = episode.failure.detail.replace(self._api_key, "[key]")
             if episode.failure is None or episode.failure.cause == "stale" or len(failures) == self.settings.retries:
                 return episode
             failures.append(episode.failure)
             logger.warning("%s: trying again after: %s: %s", task.name, episode.failure.cause, episode.failure.detail)
             await asyncio.sleep(min(0.25 * 2 ** len(failures), 16))
-
-    async def _try(self, task: Task, policy: Callable[[], Served]) -> Episode:
-        started, name = time.monotonic(), uuid.uuid4().hex[:16]
-        async with AsyncExitStack() as stack:
-            resident = await stack.enter_async_context(self._residents.one()) if self.settings.resident else None
-            link = stack.enter_context(self._proxy.episode(policy, resident.key if resident else None))
-            access = ModelAccess(self._proxy_url, self._proxy_client, link)
-            harness = (
-                ResidentOpenCode(resident, access)
-                if resident
-                else _HARNESSES[self.settings.harness](self.settings, access)
-            )
-            try:
-                outcome = await run_trial(task, harness, link, self._sandbox, self.settings, self._scratch / name)
-            finally:
-                shutil.rmtree(self._scratch / name, ignore_errors=True)
-            failure = outcome.failure
-            try:
-                captured = read_capture(link)
-            except CorruptCaptureError as error:
-                captured, failure = {}, failure or Failure(cause="capture", detail=str(error))
-        episode = Episode(id=name, task=task.name, metadata=task.metadata, harness=self.settings.harness, **captured)
-        episode.seconds = round(time.monotonic() - started, 3)
-        if failure:
-            detail = failure.detail.replace(self._api_key, "[key]") if self._api_key else failure.detail
-            episode.failure, episode.ending = Failure(cause=failure.cause, detail=detail), None
-        else:
-            episode.grade, episode.ending = outcome.grade, outcome.ending or episode.ending
-        return episode
 
     def _engine_client(self) -> httpx.AsyncClient:
         key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
@@ -151,20 +95,6 @@ class EpisodeRunner:
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
             # A proxy named in the environment cannot reach this machine's loopback.
             trust_env=httpx.URL(self._url).host not in ("127.0.0.1", "localhost", "::1"),
-        )
-
-    def _local_sandbox(self, socket: Path) -> EnvironmentConfig:
-        if self.settings.resident:
-            return EnvironmentConfig(import_path=IMPORT_PATH)
-        return EnvironmentConfig(
-            import_path=IMPORT_PATH,
-            kwargs={
-                # The shell harness calls the model from this process, so its sandbox needs no way out at all.
-                "model_socket": None if self.settings.harness == "shell" else str(socket),
-                "model_port": _PORT_IN_SANDBOX,
-                "read_only": harness_programs(self.settings),
-                "harness_memory_mb": _HARNESS_MEMORY_MB[self.settings.harness],
-            },
         )
 
 

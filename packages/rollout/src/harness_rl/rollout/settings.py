@@ -4,13 +4,18 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+URL_VARIABLE = "HARNESS_RL_PROXY_URL"
+LISTEN_VARIABLE = "HARNESS_RL_PROXY_LISTEN"
+
+HarnessName = Literal["opencode", "shell", "mini-swe-agent", "claude-code", "codex"]
+
 
 class EpisodeSettings(BaseModel):
     """How one task is played."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    harness: Literal["opencode", "shell"] = "opencode"
+    harness: HarnessName = "opencode"
     harness_profile: Literal["lean", "stock"] = "lean"
     """OpenCode with a short prompt and bash alone, or with its own prompt and tools."""
     reuse_harness: bool = True
@@ -19,6 +24,10 @@ class EpisodeSettings(BaseModel):
     """`local`, one of Harbor's by name, or an environment of your own as `module:Class`."""
     sandbox_options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for one that is not `local`."""
+    ray: str | None = Field(None, pattern=r"^(auto|[\w.-]+:\d{1,5})$")
+    """Play on the nodes of this Ray cluster: `auto`, or its head's HOST:PORT."""
+    compaction: bool = False
+    """Let a harness that can do so replace a long conversation by a summary."""
     context_length: int = Field(8192, ge=64)
     max_output_tokens: int = Field(1024, ge=1)
     """The cap on one reply."""
@@ -38,12 +47,18 @@ class EpisodeSettings(BaseModel):
     @property
     def resident(self) -> bool:
         """Whether episodes are played by an OpenCode that is kept running."""
-        return self.reuse_harness and (self.harness, self.harness_profile, self.sandbox) == ("opencode", "lean", "local")
+        lean_opencode = self.harness == "opencode" and self.harness_profile == "lean"
+        return self.reuse_harness and lean_opencode and self.sandbox == "local"
+
+    def with_harness(self, harness: str) -> Self:
+        return self.model_validate(self.model_dump() | {"harness": harness})
 
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:
         if self.sandbox == "local" and self.sandbox_options:
             raise ValueError("sandbox_options are for Harbor's other sandboxes, and sandbox is local; drop them")
+        if self.ray and self.sandbox not in ("local", "docker"):
+            raise ValueError(f"ray spreads local or Docker sandboxes, and {self.sandbox} runs elsewhere; drop one")
         return self
 
 

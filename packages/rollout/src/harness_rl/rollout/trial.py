@@ -23,6 +23,8 @@ from harness_rl.sandbox_prep.task import Task
 
 FIRST_CALL_SECONDS = 300.0
 _DEFAULT_TIME_LIMIT = 600.0
+_MOST_STOPS = 8
+"""Past the budget the proxy answers with a last word, which a harness that insists on tool calls does not take."""
 # Harbor's clock would count waits for the model against the agent, so ours decides.
 _NEVER = 30 * 86400.0
 # In Harbor's other sandboxes, a command that we stop waiting for goes on running. The local one ends everything itself.
@@ -69,6 +71,8 @@ class HarnessAgent(BaseAgent):
                 self.timed_out = self.link.agent_seconds > self.time_limit
                 if self.link.first_call_at is None and time.monotonic() - started > FIRST_CALL_SECONDS:
                     self.last_words = f"still silent after {FIRST_CALL_SECONDS:.0f} s"
+                    return
+                if self.link.session.budget_stop_count > _MOST_STOPS:
                     return
                 if self.timed_out or self.link.failure or getattr(environment, "limit_hit", None):
                     return

@@ -1,4 +1,4 @@
-"""Fetch a program from conda-forge or npm into the cache, once, however many processes ask at the same time."""
+"""Fetch a program from conda-forge, npm or PyPI into the cache, once, however many processes ask at a time."""
 
 import asyncio
 import base64
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,7 +70,27 @@ def npm_program(package: str, version: str, integrity: str, member: str) -> Path
                 tar.extract(f"package/{member}", folder, filter="data")
         (folder / "package" / member).chmod(0o755)
 
-    return _once(f"{package}-{version}", f"package/{member}", f"{package} {version} from npm", fetch)
+    name = f"{package.rpartition('/')[2]}-{version}"
+    return _once(name, f"package/{member}", f"{package} {version} from npm", fetch)
+
+
+def python_program(package: str, version: str, needs: Sequence[str], script: str) -> Path:
+    """The path of `script`, beside a folder `site` with the package and `needs`, built for this interpreter."""
+
+    def fetch(folder: Path) -> None:
+        uv = os.environ.get("UV") or shutil.which("uv")
+        pip = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
+        # The sandbox shows it read-only, so what is not compiled now is compiled in every episode.
+        options = ["--compile-bytecode"] if uv else ["--disable-pip-version-check"]
+        for wanted in (needs, ["--no-deps", f"{package}=={version}"]):
+            command = [*pip, *options, "--quiet", "--only-binary=:all:", "--target=site", *wanted]
+            done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if done.returncode:
+                raise HarnessRLError(f"could not fetch {package}: {_without_logins(done.stderr.strip()[-500:])}")
+        (folder / package).write_text(script)
+        (folder / package).chmod(0o755)
+
+    return _once(f"{package}-{version}-{sys.implementation.cache_tag}", package, f"{package} {version}", fetch)
 
 
 def _npm_pack(spec: str, folder: Path) -> Path:
@@ -80,7 +100,9 @@ def _npm_pack(spec: str, folder: Path) -> Path:
         npm = str(conda_program("nodejs", ">=20", "npm"))
     environment = os.environ | {"PATH": f"{Path(npm).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
     command = [npm, "pack", spec, "--ignore-scripts", "--no-update-notifier", "--loglevel=error", "--cache=cache"]
-    advice = "Check the connection and `npm config get registry`, or set HARNESS_RL_OPENCODE to a copy that you have."
+    advice = "Check the connection and `npm config get registry`."
+    if spec.startswith("opencode"):
+        advice += " Or set HARNESS_RL_OPENCODE to a copy that you have."
     log = folder / "npm.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -103,8 +125,12 @@ def _npm_pack(spec: str, folder: Path) -> Path:
     archive = next(folder.glob("*.tgz"), None)
     if process.returncode or archive is None:
         said = " ".join(log.read_text(errors="replace").splitlines()[:3])
-        raise HarnessRLError(f"could not fetch {spec}: {re.sub(r'//[^/@ ]+@', '//', said)}\n{advice}")
+        raise HarnessRLError(f"could not fetch {spec}: {_without_logins(said)}\n{advice}")
     return archive
+
+
+def _without_logins(text: str) -> str:
+    return re.sub(r"//[^/@ ]+@", "//", text)
 
 
 def _runs(program: str) -> bool:

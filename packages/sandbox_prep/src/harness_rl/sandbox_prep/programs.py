@@ -11,9 +11,29 @@ from pathlib import Path
 from harness_rl.sandbox_prep import downloads
 from harness_rl.sandbox_prep.errors import HarnessRLError, InputError
 
-__all__ = ["OPENCODE_VERSION", "bubblewrap_binary", "opencode_binary", "ripgrep_binary"]
-
+CLAUDE_CODE_VERSION = "2.1.358"
+CODEX_VERSION = "0.177.3"
+MINI_SWE_AGENT_VERSION = "2.4.6"
 OPENCODE_VERSION = "1.18.31"
+
+_CLAUDE_CODE_INTEGRITY = (
+    "sha512-hJzq7K+oWwLZAe6VlpCAvk2WE3ZQKybzSveBE3a+9VD5ICQHkoc+J5wu1aiabJuTafMImHES9i9CQYI6LfF1KA=="
+)
+_CODEX_INTEGRITY = "sha512-l6avzBA53njl5CfebGNa2PN/sYb7QrNMgb598P9SRgpGmemNGVrt3IeW8Ov4ZCsZdMzkoZvl897mBzR+RjzRmg=="
+# What its command imports. Its other requirements, for benchmarks and a viewer, are several times as large.
+_MINI_SWE_AGENT_NEEDS = (
+    *("litellm==1.113.5", "jinja2", "platformdirs", "prompt-toolkit", "pydantic", "python-dotenv", "pyyaml"),
+    *("requests", "rich", "tenacity", "typer"),
+)
+# Not through PYTHONPATH, which the agent's own commands would inherit.
+_MINI_SWE_AGENT_SCRIPT = """#!/usr/local/bin/python3 -I
+import sys
+
+sys.path.insert(0, "/opt/harness/site")
+from minisweagent.run.mini import app
+
+app()
+"""
 _OPENCODE_INTEGRITY = {
     "opencode-linux-x64": (
         "sha512-gTJ5nGNq+KJblwmeusEdz8YFwvkV7a3xTOV9EKKEmsv0Lkbajq/oQO9jEC0sMiS66mjHDOrhLgIUxSVqfLBM8g=="
@@ -51,6 +71,31 @@ def opencode_binary() -> Path:
             f"{OPENCODE_VERSION} yourself and set HARNESS_RL_OPENCODE to its binary, or use harness=shell."
         )
     return downloads.npm_program(package, OPENCODE_VERSION, _OPENCODE_INTEGRITY[package], "bin/opencode")
+
+
+def claude_code_binary() -> Path:
+    _require_x86_linux("claude-code")
+    return downloads.npm_program(
+        "@anthropic-ai/claude-code-linux-x64", CLAUDE_CODE_VERSION, _CLAUDE_CODE_INTEGRITY, "claude"
+    )
+
+
+def codex_binary() -> Path:
+    _require_x86_linux("codex")
+    member = "vendor/x86_64-unknown-linux-musl/bin/codex"
+    return downloads.npm_program("@openai/codex", f"{CODEX_VERSION}-linux-x64", _CODEX_INTEGRITY, member)
+
+
+def mini_swe_agent_script() -> Path:
+    """It runs in the local sandbox, and wants the folder `site` beside it to be shown at /opt/harness/site."""
+    return downloads.python_program(
+        "mini-swe-agent", MINI_SWE_AGENT_VERSION, _MINI_SWE_AGENT_NEEDS, _MINI_SWE_AGENT_SCRIPT
+    )
+
+
+def _require_x86_linux(harness: str) -> None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise HarnessRLError(f"{harness} is pinned only for Linux on x86-64; use sandbox=docker, or another harness")
 
 
 def _opencode_package() -> str | None:

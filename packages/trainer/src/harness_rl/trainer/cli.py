@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from harness_rl.sandbox_prep.errors import InputError, exit_on_error
 from harness_rl.trainer.doctor.command import doctor
 from harness_rl.trainer.export import export
+from harness_rl.trainer.launch import hf_jobs
 from harness_rl.trainer.libraries import tune_libraries
 
 if multiprocessing.current_process().name != "MainProcess":
@@ -20,6 +21,8 @@ if multiprocessing.current_process().name != "MainProcess":
 app = App(name="trainer", default_parameter=Parameter(negative=()), version_flags=())
 app.command(doctor)
 app.command(export)
+app.command(App(name="launch", help="Run this checkout on hired machines."))
+app["launch"].command(hf_jobs)
 
 Overrides = Annotated[list[str] | None, Parameter(name="--set")]
 

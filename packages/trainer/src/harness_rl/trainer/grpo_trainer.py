@@ -20,6 +20,13 @@ from harness_rl.trainer.sync import CheckedSync, SyncOptions
 from harness_rl.trainer.training_loop import PASS_COUNTS_FILE, LoopContext, TrainingLoop
 
 
+class Follower(FastStep, CheckedSync, HarnessAsyncGRPOTrainer):
+    """A rank above 0."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Rank 0 has the same weights and optimizer state."""
+
+
 class Trainer(FastStep, CheckedSync, HarnessAsyncGRPOTrainer):
     loop_cls = TrainingLoop
     rollout_queue: Any

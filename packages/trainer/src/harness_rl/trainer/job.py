@@ -53,7 +53,8 @@ def checked_run(plan: Plan, engine: str) -> Run:
     tasks = load_task_sets(plan)
     check_playable(tasks["train"], recipe.sandbox)
     check_model(plan)
-    prepare(recipe.episode)
+    for settings in recipe.episodes:
+        prepare(settings)
     model = fetch_model(plan.policy)
     if plan.fetch_from:
         hub.fetch_run(plan.fetch_from, plan.folder)
@@ -78,6 +79,7 @@ def policy_server(plan: Plan) -> PolicyServer:
         max_adapters=recipe.max_staleness + 2,
         gpus=plan.server_gpus,
         gpu_memory_share=plan.server_memory_share,
+        tensor_parallel=recipe.server.tensor_parallel,
         port=recipe.server.port,
         url=recipe.server.url,
     )

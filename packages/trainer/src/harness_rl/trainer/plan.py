@@ -25,6 +25,7 @@ _SHARED_GPU_SHARE = 0.35
 _CHANGEABLE = frozenset(
     {"name", "steps", "minutes", "save_steps", "keep_checkpoints", "keep_episodes_gb", "stall_minutes", "report_to"}
     | {"in_flight", "retries", "server", "sandbox_options", "sync", "hub_repo", "hub_private", "published_pass_rate"}
+    | {"ray"}
 )
 
 
@@ -62,7 +63,7 @@ def make_plan(source: str | None, overrides: Sequence[str], out: Path | None, re
     recipe = load_recipe(source or (earlier.recipe if earlier else _default_recipe()), overrides)
     recipe.reward_function()
     if earlier:
-        _require_same_experiment(load_recipe(earlier.recipe), recipe)
+        require_same_experiment(load_recipe(earlier.recipe), recipe)
     return Plan(recipe, out or _new_folder(recipe.name), earlier, *_divide_machine(recipe), fetch_from)
 
 
@@ -92,7 +93,7 @@ def _new_folder(name: str) -> Path:
     return next(folder for folder in candidates if not folder.exists())
 
 
-def _require_same_experiment(before: Recipe, now: Recipe) -> None:
+def require_same_experiment(before: Recipe, now: Recipe) -> None:
     old, new = before.model_dump(), now.model_dump()
     changed = [
         f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if key not in _CHANGEABLE and old[key] != new[key]
@@ -102,16 +103,23 @@ def _require_same_experiment(before: Recipe, now: Recipe) -> None:
 
 
 def _divide_machine(recipe: Recipe) -> tuple[Literal["adapter", "merged"], list[int] | None, float | None]:
-    """The trainer takes the first GPU, and the server the others, or a share of the first."""
+    """The trainer takes the first GPUs, and the server the others, or a share of the first."""
+    training, shared, visible = recipe.trainer_gpus, recipe.server.tensor_parallel, len(gpu_memory())
     ours = recipe.server.url is None and resolve_engine(recipe.policy) == "vllm"
-    gpus = len(gpu_memory()) if ours else 0
+    gpus = visible if ours else 0
+    needed = training + shared if ours and training * shared > 1 else training
+    if 0 < visible < needed:
+        raise InputError(f"trainer_gpus and server.tensor_parallel need {needed} GPUs, and {visible} are visible")
+    if shared > 1 and not ours:
+        raise InputError("server.tensor_parallel is for a vLLM server that we start; leave it at 1")
     sync = recipe.sync
     if sync == "auto":
         sync = "merged" if gpus > 1 or recipe.lora is None else "adapter"
     if gpus == 1 and sync == "merged":
         raise InputError("merged sync needs two GPUs, and one is visible; train an adapter with sync=adapter")
     if gpus > 1:
-        return sync, list(range(1, gpus)) if sync == "merged" else [1], None
+        copies = (gpus - training) // shared if sync == "merged" else 1  # a loaded adapter would reach only one
+        return sync, list(range(training, training + copies * shared)), None
     return sync, None, _SHARED_GPU_SHARE if gpus else None
 
 

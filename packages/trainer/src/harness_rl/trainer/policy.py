@@ -19,7 +19,7 @@ from harness_rl.trainer.step import load_model
 
 
 def training_device() -> torch.device:
-    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def skeleton(folder: Path) -> Any:

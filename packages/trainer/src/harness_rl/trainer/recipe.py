@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validat
 
 from harness_rl.reward import reward_by_name
 from harness_rl.rollout import Episode, EpisodeSettings, PolicySettings
+from harness_rl.rollout.settings import HarnessName
 from harness_rl.sandbox_prep.errors import InputError
 
 SECRET_KEY = re.compile(r"secret|password|credential|authorization|(api.?|\b|_)key$|token$", re.IGNORECASE)
@@ -47,6 +48,8 @@ class Server(_Section):
     """A server that is already running, instead of one of ours."""
     port: int | None = Field(None, ge=1, le=65535)
     """None takes a free one."""
+    tensor_parallel: int = Field(1, ge=1)
+    """GPUs that share one copy of the model. With merged sync, the server has as many copies as its GPUs allow."""
 
 
 class Recipe(EpisodeSettings, PolicySettings):
@@ -61,6 +64,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     """The folder of an adapter to begin with, instead of a new one. A warm start goes on from it."""
     warm_start: WarmStart = WarmStart()
 
+    more_harnesses: list[HarnessName] = Field(default_factory=list)
+    """Each group is played under one harness, drawn from these and `harness`."""
     reward: str = "correctness_plus_efficiency"
     reward_options: dict[str, Any] = Field(default_factory=dict)
     scale_advantages: bool = False
@@ -81,6 +86,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     in_flight: int | None = Field(None, ge=1)
     """Episodes at once; None follows the machine."""
 
+    trainer_gpus: int = Field(1, ge=1)
+    """Each holds the whole policy and takes `rows_per_step` rows. Without GPUs they are processes."""
     server: Server = Server()
     sync: Literal["auto", "adapter", "merged"] = "auto"
     rounding: Literal["stochastic", "nearest"] = "stochastic"
@@ -128,6 +135,11 @@ class Recipe(EpisodeSettings, PolicySettings):
     @property
     def episode(self) -> EpisodeSettings:
         return EpisodeSettings(**self.model_dump(include=set(EpisodeSettings.model_fields)))
+
+    @property
+    def episodes(self) -> list[EpisodeSettings]:
+        """The settings under each harness that training plays."""
+        return [self.episode.with_harness(name) for name in dict.fromkeys([self.harness, *self.more_harnesses])]
 
     @property
     def policy(self) -> PolicySettings:

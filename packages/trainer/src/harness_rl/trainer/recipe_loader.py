@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -71,7 +71,7 @@ def _parse_override(text: str) -> Values:
         value = tomllib.loads(f"value = {raw}")["value"]
     except tomllib.TOMLDecodeError:
         value = raw
-    if key in ("lora.targets", "report_to") and isinstance(value, str) and value != "all-linear":
+    if key in ("lora.targets", "report_to", "more_harnesses") and isinstance(value, str) and value != "all-linear":
         value = [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
     if key in ("name", "model", "revision") and not isinstance(value, str):
         value = raw
@@ -89,15 +89,22 @@ def _with_nones(value: Any) -> Any:
 
 def _anchored(values: Values, folder: Path) -> Values:
     """Make paths absolute, so that a recipe means the same from any directory, and to the evaluator later."""
-    for *sections, key in (dotted.split(".") for dotted in _PATH_KEYS):
-        table = values.get(sections[0]) if sections else values
-        if isinstance(table, dict) and isinstance(table.get(key), str) and table[key]:
-            path = folder / Path(table[key]).expanduser()
-            if path.is_file() if key == "chat_template" else path.exists():
-                table[key] = str(path.resolve())
-            elif "/" in (place := table[key].rpartition(":")[0]) and (folder / Path(place).expanduser()).is_dir():
-                table[key] = str((folder / Path(place).expanduser()).resolve()) + table[key].removeprefix(place)
+    for _, table, key in path_values(values):
+        path = folder / Path(table[key]).expanduser()
+        if path.is_file() if key == "chat_template" else path.exists():
+            table[key] = str(path.resolve())
+        elif "/" in (place := table[key].rpartition(":")[0]) and (folder / Path(place).expanduser()).is_dir():
+            table[key] = str((folder / Path(place).expanduser()).resolve()) + table[key].removeprefix(place)
     return values
+
+
+def path_values(values: Values) -> Iterator[tuple[str, Values, str]]:
+    """Each set value that may be a path: its whole name, the table that holds it, and its key there."""
+    for dotted in _PATH_KEYS:
+        section, _, key = dotted.rpartition(".")
+        table = values.get(section) if section else values
+        if isinstance(table, dict) and isinstance(table.get(key), str) and table[key]:
+            yield dotted, table, key
 
 
 def _merged(base: Values, changes: Values) -> Values:

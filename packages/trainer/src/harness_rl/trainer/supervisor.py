@@ -55,6 +55,14 @@ class Supervisor:
     def progressed(self) -> None:
         self._progressed, self._restarts = time.monotonic(), 0
 
+    def abort(self, reason: str) -> None:
+        """From any thread: the run cannot go on, and the trainer may be stuck. Returns if it stops by itself."""
+        self._stop = StoppedError(reason)
+        if not self._closed.wait(_GRACE_SECONDS):
+            # The trainer is stuck inside a step, where nothing can be saved. Its children follow it out.
+            say(f"error: {reason}")
+            os._exit(1)
+
     def check(self, resend_weights: Callable[[], None]) -> None:
         if self._stop:
             raise self._stop
@@ -116,13 +124,10 @@ class Supervisor:
             if self._closed.wait(1):
                 return
         report = self._run.logs / "stall.txt"
-        self._stop = StoppedError(f"no step for {minutes:g} minutes: {self.status_line()}; see {report}")
+        reason = f"no step for {minutes:g} minutes: {self.status_line()}; see {report}"
         with suppress(OSError), report.open("w") as file:
             print(f"rollouts: {self.status().model_dump_json()}", file=file)
             print(f"policy server: {'answers' if self._server.alive() else 'does not answer'}", file=file)
             print("trainer:", file=file, flush=True)
             faulthandler.dump_traceback(file)
-        if not self._closed.wait(_GRACE_SECONDS):
-            # The trainer is stuck inside a step, where nothing can be saved. Its children follow it out.
-            say(f"error: {self._stop}")
-            os._exit(1)
+        self.abort(reason)

@@ -16,7 +16,7 @@ from harness_rl.sandbox_prep.errors import InputError
 
 _IDENTITY = {"model", "revision"}
 # These say where and how patiently episodes are played, not what happens in them.
-_LOGISTICS = {"retries", "engine", "sandbox_options"}
+_LOGISTICS = {"retries", "engine", "sandbox_options", "ray"}
 
 
 def parse_changes(assignments: Sequence[str]) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """What a harness is given, and what it must do."""
 
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import httpx
@@ -38,11 +36,3 @@ class Harness(Protocol):
     async def solve(self, instruction: str, sandbox: BaseEnvironment) -> str:
         """Work on the task until done. Returns the harness's last words, which explain a failure to start."""
         ...
-
-
-async def upload_texts(sandbox: BaseEnvironment, folder: str, files: dict[str, str]) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, text in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(text.encode())
-        await sandbox.upload_dir(scratch, folder)

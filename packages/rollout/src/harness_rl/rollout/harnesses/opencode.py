@@ -1,22 +1,16 @@
 """OpenCode, unmodified, configured to talk to the capture proxy and nothing else."""
 
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from harbor.environments.base import BaseEnvironment
-
-from harness_rl.rollout.harnesses.base import AGENT_MARK, ModelAccess, upload_texts
+from harness_rl.rollout.harnesses.installed import Installed
 from harness_rl.rollout.proxy import MODEL_ALIAS
 from harness_rl.rollout.settings import EpisodeSettings
+from harness_rl.sandbox_prep.programs import OPENCODE_VERSION
 
-VERSION = "1.18.31"
 LEAN_PROMPT = "You solve tasks by running shell commands with the bash tool. Stop when the task is done."
 
-# Outside the working directory, and outside /logs, which Harbor would copy out after every episode.
 STATE = "/tmp/.opencode"
-_OPENCODE = '[ -f ~/.nvm/nvm.sh ] && . ~/.nvm/nvm.sh; PATH="$PATH:/opt/harness/bin" opencode'
 _SWITCHED_OFF = (
     "MODELS_FETCH",
     "AUTOUPDATE",
@@ -43,7 +37,7 @@ ENVIRONMENT = {
     "BUN_GC_TIMER_DISABLE": "1",
 }
 # OpenCode installs its plugin package in the background unless a lock file says that it is there.
-_PLUGIN_LOCK = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": VERSION}}}}
+_PLUGIN_LOCK = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": OPENCODE_VERSION}}}}
 
 
 def opencode_config(settings: EpisodeSettings, url: str, key: str) -> dict[str, Any]:
@@ -66,7 +60,7 @@ def opencode_config(settings: EpisodeSettings, url: str, key: str) -> dict[str, 
         "lsp": False,
         "formatter": False,
         "snapshot": False,
-        "compaction": {"auto": False, "prune": False},
+        "compaction": {"auto": settings.compaction, "prune": False},
         "agent": {"title": {"disable": True}},
         "permission": {"read": "allow", "question": "deny", "webfetch": "deny", **unattended},
     }
@@ -88,26 +82,13 @@ def state_files(settings: EpisodeSettings, url: str, key: str, **more_config: An
     }
 
 
-class OpenCode:
-    def __init__(self, settings: EpisodeSettings, access: ModelAccess) -> None:
-        self._settings, self._access = settings, access
+class OpenCode(Installed):
+    program, version, state = "opencode", OPENCODE_VERSION, STATE
+    installer = "harbor.agents.installed.opencode:OpenCode"
+    arguments = "run --format=json"
 
-    async def install(self, sandbox: BaseEnvironment) -> None:
-        if self._settings.sandbox == "local":  # which is shown the pinned binary instead
-            return
-        if (await sandbox.exec(f"{_OPENCODE} --version")).stdout not in (VERSION, f"{VERSION}\n"):
-            from harbor.agents.installed.opencode import OpenCode as Installer
+    def environment(self) -> dict[str, str]:
+        return ENVIRONMENT
 
-            with tempfile.TemporaryDirectory() as logs:
-                await Installer(logs_dir=Path(logs), version=VERSION).install(sandbox)
-
-    async def solve(self, instruction: str, sandbox: BaseEnvironment) -> str:
-        files = state_files(self._settings, self._access.url, self._access.key)
-        # As an argument the instruction would reach the model quoted and backslashed; on stdin it is left alone.
-        await upload_texts(sandbox, STATE, files | {"instruction": instruction})
-        result = await sandbox.exec(
-            f"{_OPENCODE} run --format=json <{STATE}/instruction >{STATE}/output 2>&1; "
-            f'echo "exit code $?: $(tail -c 600 {STATE}/output)"',
-            env=ENVIRONMENT | AGENT_MARK,
-        )
-        return (result.stdout or "").strip()
+    def files(self, instruction: str) -> dict[str, str]:
+        return state_files(self.settings, self.access.url, self.access.key)

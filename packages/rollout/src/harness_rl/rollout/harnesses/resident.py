@@ -75,7 +75,7 @@ class Resident:
         workdir = inside(((await sandbox.exec("pwd")).stdout or "/").removesuffix("\n"))
         self._mirror(workdir)
         self._made.clear()  # OpenCode keeps what it has learned of a working directory
-        broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         access.link.before_reply = partial(self._mirror_workdirs, sandbox, workdir)
         socket = self._machine.root.path / _SOCKET
         server = await asyncio.start_unix_server(partial(self._relay, sandbox, broken), socket, limit=1 << 20)
@@ -122,14 +122,17 @@ class Resident:
     async def _relay(
         self,
         sandbox: BaseEnvironment,
-        broken: asyncio.Future[None],
+        broken: asyncio.Future[str],
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
         """Run one command. OpenCode ends one that is out of time by killing its shell, which hangs up on us."""
         with suppress(ConnectionError, asyncio.IncompleteReadError):
             folder, command = [(await reader.readuntil(b"\0"))[:-1].decode(errors="replace") for _ in range(2)]
-            running, hung_up = asyncio.create_task(self._run(sandbox, command, folder)), asyncio.create_task(reader.read())
+            running, hung_up = (
+                asyncio.create_task(self._run(sandbox, command, folder)),
+                asyncio.create_task(reader.read()),
+            )
             await asyncio.wait([running, hung_up], return_when=asyncio.FIRST_COMPLETED)
             running.cancel()
             hung_up.cancel()

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-import psutil
 from pydantic import BaseModel
 
+from harness_rl.rollout.machine import usable_cores
 from harness_rl.rollout.serving.engines import VLLM_VARIABLE, gpu_memory, vllm_command
 from harness_rl.rollout.settings import PolicySettings
 from harness_rl.sandbox_prep.errors import InputError
@@ -29,12 +29,12 @@ class ServerSpec(BaseModel):
     max_adapters: int = 6
     gpus: list[int] | None = None
     gpu_memory_share: float | None = None
+    tensor_parallel: int = 1
 
 
 def cpu_launch(spec: ServerSpec) -> Launch:
     # The harnesses and the trainer need the other cores, and threads that wait for a busy core only spin.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count() or 1
-    threads = os.environ.get("HARNESS_RL_SERVER_THREADS") or str(min(max(cores // 4, 1), 8))
+    threads = os.environ.get("HARNESS_RL_SERVER_THREADS") or str(min(max(usable_cores() // 4, 1), 8))
     environment = {
         **_QUIET,
         "OMP_NUM_THREADS": threads,
@@ -77,8 +77,11 @@ def vllm_launch(spec: ServerSpec) -> Launch:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if spec.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = _device_names(spec.gpus)
-        if len(spec.gpus) > 1:  # A loaded adapter would reach only one data-parallel replica.
-            options["data-parallel-size" if spec.sync == "merged" else "tensor-parallel-size"] = len(spec.gpus)
+    gpus = len(spec.gpus) if spec.gpus else spec.tensor_parallel
+    # A loaded adapter would reach only one data-parallel replica.
+    shared = spec.tensor_parallel if spec.sync == "merged" else gpus
+    sizes = {"tensor-parallel-size": shared, "data-parallel-size": gpus // shared}
+    options |= {name: size for name, size in sizes.items() if size > 1}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return [*vllm_command(), "serve", str(spec.folder), *flags, *(f"--{name}" for name in switches)], environment
 

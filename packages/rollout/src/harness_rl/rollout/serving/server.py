@@ -35,6 +35,7 @@ class PolicyServer:
         max_adapters: int = 6,
         gpus: Sequence[int] | None = None,
         gpu_memory_share: float | None = None,
+        tensor_parallel: int = 1,
         port: int | None = None,
         url: str | None = None,
         start_timeout: float = 1200,
@@ -59,7 +60,7 @@ class PolicyServer:
         self.url = url.rstrip("/").removesuffix("/v1") if url else f"http://127.0.0.1:{self._port}"
         self._sync, self._lora_rank, self._max_adapters = sync, lora_rank, max_adapters
         self._gpus, self._gpu_memory_share = list(gpus) if gpus else None, gpu_memory_share
-        self._start_timeout = start_timeout
+        self._tensor_parallel, self._start_timeout = tensor_parallel, start_timeout
         self._process: GuardedProcess | None = None
         self._adapters: dict[str, Path] = {}
 
@@ -95,6 +96,7 @@ class PolicyServer:
             max_adapters=self._max_adapters,
             gpus=self._gpus,
             gpu_memory_share=self._gpu_memory_share,
+            tensor_parallel=self._tensor_parallel,
         )
         check_port_free(self._port)
         self._process = GuardedProcess(*(cpu_launch if self.engine == "cpu" else vllm_launch)(spec), self.log)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -34,6 +35,8 @@ class SessionFactory:
     model: str | None = None
     reward: Callable[[Episode], float | None] | None = None
     label: str = "episodes"
+    more_harnesses: Sequence[str] = ()
+    """Each group is played under one harness, drawn from these and the settings' own."""
 
     def rows(self) -> list[dict[str, Prompt]]:
         """A session gets only its prompt, and two tasks can share an instruction, so the prompt names its task."""
@@ -60,7 +63,10 @@ class Sessions:
         """A fault that no further episode can mend."""
         self._reward = factory.reward
         self._tasks = {task.name: task for task in factory.tasks}
-        self._runner = EpisodeRunner(factory.settings, factory.policy_url, factory.model, label=factory.label)
+        self._harnesses = list(dict.fromkeys([factory.settings.harness, *factory.more_harnesses]))
+        self._runner = EpisodeRunner(
+            factory.settings, factory.policy_url, factory.model, label=factory.label, more_harnesses=self._harnesses
+        )
         self._playing: set[asyncio.Task[Any] | None] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
@@ -88,7 +94,9 @@ class Sessions:
     async def _play(self, task: Task, group: int | None) -> Episode:
         self._playing.add(asyncio.current_task())
         try:
-            episode = await self._runner.run(task, self.policy or self.model)
+            # Not in turn, which would tie each task to one harness wherever their number divides the set.
+            harness = random.Random(group or 0).choice(self._harnesses)
+            episode = await self._runner.run(task, self.policy or self.model, harness)
             episode.group = group
             if episode.grade is not None:
                 episode.reward = await asyncio.to_thread(self._score, episode) if self._reward else episode.grade

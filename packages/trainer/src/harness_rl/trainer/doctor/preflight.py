@@ -29,7 +29,7 @@ from harness_rl.trainer.doctor.trackers import require_trackers
 from harness_rl.trainer.libraries import tune_libraries
 from harness_rl.trainer.plan import Plan
 from harness_rl.trainer.recipe import Recipe
-from harness_rl.trainer.task_sets import load_task_sets
+from harness_rl.trainer.task_sets import check_playable, load_task_sets
 
 _FEWEST_FOR_CONTRAST = 16
 
@@ -44,8 +44,10 @@ def examine_before_run(plan: Plan, count: int | None, gain: float) -> Report:
         tune_libraries(server.engine)
         sets = load_task_sets(plan)
         findings += check_evaluation(recipe, HeldOut(len(sets["test"].tasks) if "test" in sets else 0), gain)
+        check_playable(sets["train"], recipe.sandbox)
         job.check_model(plan)
-        prepare(recipe.episode)
+        for settings in recipe.episodes:
+            prepare(settings)
         count = count or (4 if recipe.warm_start.examples else 16 if server.engine == "cpu" else 64)
         pool = random.Random(recipe.seed).sample(sets["train"].tasks, len(sets["train"].tasks))
         print(f"Starting the policy server, to play {count} episodes.", file=sys.stderr)

@@ -52,7 +52,7 @@ class Repository:
 
     def open_for_writing(self, *, private: bool) -> Listing:
         """Create the repository if need be. One that exists keeps its visibility."""
-        with self._asking("write to"):
+        with self.asking("write to"):
             if not hf.get_token():
                 raise InputError(f"writing to {self.name} needs a Hub token with write access; {_LOG_IN}")
             self._api.create_repo(self.name, private=private, exist_ok=True)
@@ -61,32 +61,36 @@ class Repository:
         return self.listing()
 
     def listing(self) -> Listing:
-        with self._asking("read"):
+        with self.asking("read"):
             info = self._api.model_info(self.name, timeout=_SILENCE_SECONDS)
             files = self._api.list_repo_files(self.name, revision=info.sha)
         return Listing(str(info.sha), frozenset(files), bool(info.private))
 
     def read(self, path: str, listing: Listing) -> bytes:
         """A small file, which is not written to the client's cache."""
-        with self._asking("read"):
+        with self.asking("read"):
             url = hf.hf_hub_url(self.name, path, revision=listing.commit)
             response = hf.get_session().get(url, headers=hf.utils.build_hf_headers())
             hf.utils.hf_raise_for_status(response)
         return response.content
 
     def download(self, path: str, listing: Listing, folder: Path) -> None:
-        with self._asking("download from"):
+        with self.asking("download from"):
             hf.hf_hub_download(self.name, path, revision=listing.commit, local_dir=folder)
 
-    def commit(self, message: str, parent: Listing, add: Mapping[str, Path | bytes], drop: Iterable[str] = ()) -> None:
+    def commit(
+        self, message: str, parent: Listing | None, add: Mapping[str, Path | bytes], drop: Iterable[str] = ()
+    ) -> None:
         """All of it or none, and none if the repository has changed since `parent`."""
-        with self._asking("write to"):
+        with self.asking("write to"):
             operations: list[hf.CommitOperation] = [hf.CommitOperationDelete(path) for path in sorted(drop)]
             operations += [hf.CommitOperationAdd(path, content) for path, content in add.items()]
-            self._api.create_commit(self.name, operations, commit_message=message, parent_commit=parent.commit)
+            self._api.create_commit(
+                self.name, operations, commit_message=message, parent_commit=parent.commit if parent else None
+            )
 
     @contextmanager
-    def _asking(self, action: str) -> Iterator[None]:
+    def asking(self, action: str) -> Iterator[None]:
         try:
             hf.get_session().timeout = _SILENCE_SECONDS  # by default the client waits for ever
             yield
