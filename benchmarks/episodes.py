@@ -31,7 +31,7 @@ from harbor.models.trial.config import EnvironmentConfig
 from openenv.core.harness.capture.server import create_app
 from openenv.harbor import rollout
 
-OFFLINE = {name: "1" for name in opencode._ENVIRONMENT if name.startswith(("OPENCODE_DISABLE_", "OPENCODE_PURE"))}
+OFFLINE = {name: "1" for name in opencode.ENVIRONMENT if name.startswith(("OPENCODE_DISABLE_", "OPENCODE_PURE"))}
 
 
 def busy_seconds():
@@ -53,12 +53,12 @@ async def measure(name, play, count, in_flight):
     print(f"{name}, {count} episodes, {in_flight} in flight: {cpu / count:.2f} CPU-s each, {count / wall:.2f} a second")
 
 
-async def ours(harness, task, engine, *size):
+async def ours(name, task, engine, *size, **settings):
     async def play():
         return (await runner.run(task)).grade
 
-    async with EpisodeRunner(EpisodeSettings(harness=harness, retries=0), engine.url) as runner:
-        await measure(f"ours, {harness}", play, *size)
+    async with EpisodeRunner(EpisodeSettings(retries=0, **settings), engine.url) as runner:
+        await measure(f"ours, {name}", play, *size)
 
 
 async def theirs(task, engine, folder, *size):
@@ -111,9 +111,10 @@ async def main(folder):
     task = next(task for task in load_tasks("starter:train").tasks if not task.metadata["needs_look"])
     with ScriptedEngine(play_commands(solution_commands(task))) as engine:
         await theirs(task, engine, folder, 8, 4)
-        await ours("opencode", task, engine, 8, 4)
-        await ours("shell", task, engine, 80, 8)
-        await ours("shell", task, engine, 200, 200)
+        await ours("opencode started for each", task, engine, 8, 4, reuse_harness=False)
+        await ours("opencode kept running", task, engine, 80, 4)
+        await ours("shell", task, engine, 80, 8, harness="shell")
+        await ours("shell", task, engine, 200, 200, harness="shell")
 
 
 if __name__ == "__main__":

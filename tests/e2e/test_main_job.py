@@ -157,3 +157,35 @@ def test_a_stall_is_explained_and_ends_the_run(project, warm):
     report = (warm / "logs/stall.txt").read_text()
     assert "groups_without_contrast" in report
     assert "policy server: answers" in report
+
+
+@pytest.mark.slow
+def test_two_processes_train_one_policy_and_a_dead_one_ends_the_run(project, warm):
+    record = RunRecord.read(warm)
+    record.recipe |= {"trainer_gpus": 2, "save_steps": 1}
+    record.write(warm)
+    trainer = start(project, "trainer", "--out", warm, "--steps", 100)
+    wait_until(lambda: len(list_checkpoints(warm)) > 3, trainer)
+    children = trainer.children(recursive=True)
+    (follower,) = [child for child in children if "harness_rl.trainer.follower" in child.cmdline()]
+    follower.kill()
+    assert "a training process died" in finish(trainer, code=1)
+    assert_all_ended(children)
+
+    steps = max(list_checkpoints(warm)) + 6
+    finish(start(project, "trainer", "--out", warm, "--steps", steps))
+    assert [row["step"] for row in read_metrics(warm)] == list(range(1, steps + 1))
+    # Each rank scores its own rows, so this holds only while both have the weights that the server was sent.
+    assert max(row["logprob_diff/max"] for row in read_metrics(warm) if "logprob_diff/max" in row) < 0.05
+    assert chance_of_the_better_answer(warm, steps) > chance_of_the_better_answer(warm, 0) + 0.05
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_another_runs_adapter_and_follows_its_schedule(project, trained, tmp_path):
+    adapter = list_checkpoints(trained[0])[1]
+    changes = [f"start_from={adapter}", "warm_start.examples=0", "context_length=200", "schedule=linear"]
+    options = ["--recipe", "tiny.toml", "--out", tmp_path / "run", *(f"--set={change}" for change in changes)]
+    assert "has rank 16" in finish(start(project, "trainer", *options, "--set=lora.rank=8"), code=2)
+    finish(start(project, "trainer", *options, "--steps", 3, "--set=warmup_steps=1"))
+    assert chance_of_the_better_answer(tmp_path / "run", 0) == chance_of_the_better_answer(trained[0], 1)
+    assert [row["learning_rate"] for row in read_metrics(tmp_path / "run")] == pytest.approx([0, 3e-4, 1.5e-4])

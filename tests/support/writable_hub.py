@@ -22,7 +22,7 @@ _LARGE = (".safetensors", ".pt")
 class WritableHub:
     def __init__(self, root):
         self.root, self.folders, self.private = root, {}, set()
-        self.commits, self.requests, self.stored = [], [], {}
+        self.commits, self.requests, self.stored, self.jobs = [], [], {}, []
         self.before = lambda path: None
         """Called with each request's path. It may wait, or give a status to fail with."""
         self.answers_to_lose = 0
@@ -85,6 +85,10 @@ class WritableHub:
                 writes = self.command == "POST" or path.endswith("/auth-check/write")
                 if writes and token != TOKEN:
                     return self.send({"error": "no write access"}, 403 if token == READ_TOKEN else 401)
+                if path == "/api/jobs/me":
+                    hub.jobs.append(json.loads(body))
+                    owner = {"id": "1", "name": "team", "type": "org"}
+                    return self.send({"id": f"job{len(hub.jobs)}", "owner": owner, "status": {"stage": "RUNNING"}})
                 if path == "/api/validate-yaml":
                     huggingface_hub.ModelCard(json.loads(body)["content"])
                     return self.send({})

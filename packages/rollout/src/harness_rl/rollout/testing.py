@@ -33,6 +33,8 @@ class Reply:
     corrupt: bool = False
     """Send one log-probability fewer than there are tokens."""
     finish_reason: str | None = None
+    reasoning: str = ""
+    """Sampled before the content, and returned apart from it, as by a server with a reasoning parser."""
 
 
 Script = Callable[[Json], Reply]
@@ -126,7 +128,8 @@ class ScriptedEngine:
         prompt = []
         for message in request["messages"]:
             calls = [ToolCall(**call["function"]) for call in message.get("tool_calls") or []]
-            prompt += self._encode(f"{message['role']}\n") + self._turn(_text(message), calls)
+            reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
+            prompt += self._encode(f"{message['role']}\n") + self._turn(reasoning, _text(message), calls)
         prompt += self._encode("assistant\n")
         wire.output_room(len(prompt), request.get("max_tokens"), self._context_length)
 
@@ -148,7 +151,7 @@ class ScriptedEngine:
         ranks = range(request.get("top_logprobs") or 0)
         sampled = [
             Token(token, -0.25, tuple((token + rank, -0.25 - gap * rank) for rank in ranks))
-            for token in self._turn(reply.text, calls)
+            for token in self._turn(reply.reasoning, reply.text, calls)
         ]
         body = wire.chat_body(
             model,
@@ -160,6 +163,8 @@ class ScriptedEngine:
             logprobs=bool(request.get("logprobs")) or reply.corrupt,
             token_ids=bool(request.get("return_token_ids")),
         )
+        if reply.reasoning:
+            body["choices"][0]["message"]["reasoning"] = reply.reasoning
         if reply.corrupt:
             body["choices"][0]["logprobs"]["content"].pop()
         return body, reply
@@ -169,7 +174,9 @@ class ScriptedEngine:
             return list(text.encode(errors="replace"))
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _turn(self, text: str, calls: Sequence[ToolCall]) -> list[int]:
+    def _turn(self, reasoning: str, text: str, calls: Sequence[ToolCall]) -> list[int]:
+        if reasoning:
+            text = f"<think>{reasoning}</think>{text}"
         for call in calls:
             arguments = call.arguments
             with suppress(ValueError):  # A harness sends the arguments back in its own spacing.

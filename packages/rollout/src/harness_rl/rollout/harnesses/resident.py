@@ -10,7 +10,7 @@ import json
 import secrets
 import shlex
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -78,7 +78,12 @@ class Resident:
         broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         access.link.before_reply = partial(self._mirror_workdirs, sandbox, workdir)
         socket = self._machine.root.path / _SOCKET
-        server = await asyncio.start_unix_server(partial(self._relay, sandbox, broken), socket, limit=1 << 20)
+        relays: list[asyncio.Task[None]] = []
+
+        def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            relays.append(asyncio.create_task(self._relay(sandbox, broken, reader, writer)))
+
+        server = await asyncio.start_unix_server(relay, socket, limit=1 << 20)
         session = asyncio.create_task(self._session(instruction, workdir))
         try:
             await asyncio.wait([session, broken], return_when=asyncio.FIRST_COMPLETED)
@@ -87,8 +92,9 @@ class Resident:
             last_words = session.result()
         finally:
             server.close()
-            session.cancel()
-            await asyncio.gather(session, return_exceptions=True)
+            for task in (session, *relays):  # a command that outlived the agent would take grading for a crash
+                task.cancel()
+            await asyncio.gather(session, *relays, return_exceptions=True)
         for folder in (_LONG_OUTPUTS, *self._made):
             self._machine.root.remove(folder)
         self.clean = True
@@ -127,22 +133,21 @@ class Resident:
         writer: asyncio.StreamWriter,
     ) -> None:
         """Run one command. OpenCode ends one that is out of time by killing its shell, which hangs up on us."""
-        with suppress(ConnectionError, asyncio.IncompleteReadError):
+        with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
             folder, command = [(await reader.readuntil(b"\0"))[:-1].decode(errors="replace") for _ in range(2)]
-            running, hung_up = (
-                asyncio.create_task(self._run(sandbox, command, folder)),
-                asyncio.create_task(reader.read()),
-            )
-            await asyncio.wait([running, hung_up], return_when=asyncio.FIRST_COMPLETED)
-            running.cancel()
-            hung_up.cancel()
-            output, _ = await asyncio.gather(running, hung_up, return_exceptions=True)
+            running = asyncio.create_task(self._run(sandbox, command, folder))
+            hung_up = asyncio.create_task(reader.read())
+            try:
+                await asyncio.wait([running, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                running.cancel()
+                hung_up.cancel()
+                output, _ = await asyncio.gather(running, hung_up, return_exceptions=True)
             if isinstance(output, str):
                 writer.write(output.encode(errors="replace"))
                 await writer.drain()
             elif isinstance(output, Exception) and not broken.done():
                 broken.set_exception(output)
-        writer.close()
 
     async def _run(self, sandbox: BaseEnvironment, command: str, folder: str) -> str:
         # OpenCode tells the model that all of a long output is in a file here.

@@ -1,0 +1,25 @@
+"""Ray looks for a public route and for cloud metadata when it starts, so it runs where there is only loopback."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from harness_rl.rollout import EpisodeSettings, prepare
+
+
+@pytest.mark.slow
+def test_on_a_real_cluster():
+    prepare(EpisodeSettings())  # while there is a network
+    apart = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    inner = [sys.executable, "-m", "pytest", "-x", Path(__file__).with_name("offline.py")]
+    done = subprocess.run([*apart, "bash", "-c", '"$@"; exit', "init", *inner], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("settings", [{"ray": "http://head:8265"}, {"ray": "head"}, {"ray": "auto", "sandbox": "e2b"}])
+def test_a_setting_that_cannot_work_is_refused(settings):
+    with pytest.raises(ValidationError, match="ray"):
+        EpisodeSettings(**settings)
