@@ -21,7 +21,7 @@ from trl import AsyncGRPOTrainer
 
 from harness_rl.trainer.merge.weights import model_weights
 from harness_rl.trainer.step import FastStep, load_model
-from harness_rl.trainer.sync import CheckedSync, SyncError
+from harness_rl.trainer.sync import CheckedSync, SyncError, SyncOptions
 from harness_rl.trainer.sync.client import ServerClient
 
 SHOWN = ["grad_norm", "logprob_diff/mean", "sync/probe_diff", "sync/kept_share", "sync/rounding_noise"]
@@ -67,7 +67,7 @@ def recover_from_a_refused_update(trainer, pipe):
     trainer.resend_weights()
 
 
-def train(rank, folder, url, steps, pipe):
+def train(rank, rounding, folder, url, steps, pipe):
     client, fitted = ServerClient(url, 120), shape.group(4000, 1000, seed=0)[0]
 
     def score(item):
@@ -88,6 +88,7 @@ def train(rank, folder, url, steps, pipe):
     model = shape.trainable(load_model(folder, dtype=torch.bfloat16, device="cuda"), rank)
     frozen = {name: p.detach().view(torch.int16).sum() for name, p in model.named_parameters() if not p.requires_grad}
     settings = {"learning_rate": 2e-5 if rank else 3e-6, "token_budget": 16384, "gradient_accumulation_steps": 2}
+    Trainer.sync_options = SyncOptions(rounding=rounding)
     trainer = rows.build_trainer(
         Trainer, model, models.tiny_tokenizer(), folder, episodes, vllm_server_base_url=url, max_steps=steps, **settings
     )
@@ -101,7 +102,7 @@ def train(rank, folder, url, steps, pipe):
     for entry in trainer.state.log_history[:-1]:
         print("  " + ", ".join(f"{name.removeprefix('perf/')} {entry[name]:.4g}" for name in SHOWN if name in entry))
     print(f"  the server's log-probability of the common episode: {history[0]:.3f} to {score(fitted):.3f} a token")
-    sent = {f"tp0:{weight.name}": weight.merged(torch.bfloat16, 0, "stochastic") for weight in model_weights(model)}
+    sent = {f"tp0:{weight.name}": weight.merged(torch.bfloat16, 0, rounding) for weight in model_weights(model)}
     assert stand_in.digests(sent) == client.checksums(), "the server's weights differ from the trainer's"
     assert all(model.get_parameter(name).view(torch.int16).sum() == total for name, total in frozen.items())
     print(f"  {len(sent)} tensors, {sum(t.nbytes for t in sent.values()) / 1e9:.2f} GB: bit-identical on the server")
@@ -115,6 +116,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[32, 128, 0])
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounding", choices=["stochastic", "nearest"], help="default: as the lfm recipes")
     arguments = parser.parse_args()
     share_the_gpu("trainer")
     ours, theirs = multiprocessing.Pipe()
@@ -127,6 +129,7 @@ if __name__ == "__main__":
         assert ours.poll(300), "the server did not start"
         url = ours.recv()
         for rank in arguments.ranks:
-            train(rank, folder, url, arguments.steps, ours if rank == arguments.ranks[-1] else None)
+            rounding = arguments.rounding or ("stochastic" if rank else "nearest")
+            train(rank, rounding, folder, url, arguments.steps, ours if rank == arguments.ranks[-1] else None)
             gc.collect()
             torch.cuda.empty_cache()

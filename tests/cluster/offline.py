@@ -7,7 +7,6 @@ import struct
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +28,7 @@ SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 def ray_start(*options):
     command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *options]
-    return psutil.Popen([*command, "--object-store-memory=100000000"], stdout=subprocess.DEVNULL)
+    return psutil.Popen([*command, "--object-store-memory=100000000"], stdout=subprocess.PIPE)
 
 
 def kill(node):
@@ -46,13 +45,6 @@ def programs(node):
     return names
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 @pytest.fixture(scope="module")
 def head():
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
@@ -62,7 +54,7 @@ def head():
         prepare(EpisodeSettings(ray=HEAD))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short enough for Ray's sockets
         head = ray_start("--head", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={folder}")
-        wait_for(lambda: "raylet" in programs(head))
+        wait_until(lambda: "raylet" in programs(head), head)
         with pytest.raises(InputError, match="has a CPU"):
             prepare(EpisodeSettings(ray=HEAD))
         yield
@@ -73,7 +65,7 @@ def head():
 def nodes(head):
     before = set(living_nodes(HEAD))
     nodes = [ray_start(f"--address={HEAD}", "--num-cpus=1") for _ in range(2)]
-    wait_for(lambda: len(now := set(living_nodes(HEAD))) == 2 and not now & before)
+    wait_until(lambda: len(now := set(living_nodes(HEAD))) == 2 and not now & before, nodes[0])
     yield nodes
     for node in nodes:
         if node.poll() is None:

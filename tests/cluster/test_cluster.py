@@ -1,5 +1,7 @@
 """Ray looks for a public route and for cloud metadata when it starts, so it runs where there is only loopback."""
 
+import os
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,9 @@ def test_on_a_real_cluster():
     prepare(EpisodeSettings())  # while there is a network
     apart = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     inner = [sys.executable, "-m", "pytest", "-x", Path(__file__).with_name("offline.py")]
-    done = subprocess.run([*apart, "bash", "-c", '"$@"; exit', "init", *inner], capture_output=True, text=True)
+    variables = os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex()}
+    command = [*apart, "bash", "-c", '"$@"; exit', "init", *inner]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -88,6 +88,14 @@ def test_advantages_are_centred_and_not_scaled():
     assert group_advantages([1.1, 1.097], scale=True) == pytest.approx([0.7071, -0.7071], abs=1e-4)
 
 
+def test_scaling_by_the_mean_evens_out_tasks_and_leaves_a_bonus_small():
+    assert group_advantages([1, 0, 0, 0], scale="mean") == [3, -1, -1, -1]
+    assert group_advantages([1, 1, 1, 0], scale="mean") == pytest.approx([1 / 3, 1 / 3, 1 / 3, -1])
+    assert group_advantages([1.1, 1.097], scale="mean") == pytest.approx([0.0014, -0.0014], abs=1e-4)
+    assert group_advantages([-1, 1], scale="mean") == [-1, 1]
+    assert group_advantages([0, 0], scale="mean") == [0, 0]
+
+
 @pytest.mark.parametrize("rewards", [[], [None, None], [1.0], [0.1] * 7, [None, 1.1]])
 def test_a_group_without_contrast_is_exactly_zero(rewards):
     assert group_advantages(rewards) == group_advantages(rewards, scale=True) == [0] * len(rewards)

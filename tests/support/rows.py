@@ -111,7 +111,8 @@ class NoServer:
 
     def _sync_weight(self):
         self.model_version += 1
-        self.rollout_worker.update_model_version(self.model_version)
+        if self.accelerator.is_main_process:
+            self.rollout_worker.update_model_version(self.model_version)
 
 
 def build_trainer(cls, model, tokenizer, folder, make=None, **settings):

@@ -40,9 +40,9 @@ def test_every_other_recipe_is_quiet(capsys, name):
     [
         ("lfm", "learning_rate=1e-6", "learning_rate"),
         ("lfm", "learning_rate=3e-3", "learning_rate"),
-        ("lfm", "lora=none", "learning_rate"),
+        ("lfm-full", "learning_rate=2e-5", "learning_rate"),
         ("lfm", "rounding=nearest", "update_lost"),
-        ("lfm-full", "rounding=nearest", "update_lost"),
+        ("lfm-full", "rounding=stochastic", "sampler_mismatch"),
         ("lfm", "scale_advantages=true", "bonus_outweighs_correctness"),
         ("lfm", "reward_options.weight=3", "bonus_outweighs_correctness"),
         ("lfm", "max_tool_output_bytes=none", "context_overflow"),

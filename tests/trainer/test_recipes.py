@@ -147,3 +147,16 @@ def test_the_machine_decides_the_default_recipe_and_the_sync(
     assert (made.recipe.name, made.sync, made.server_gpus) == (name, sync, server_gpus)
     assert (made.server_memory_share is not None) == shared
     assert f"Recipe {name}" in capsys.readouterr().err
+
+
+def test_gpus_are_divided_between_ranks_and_copies_of_the_server(monkeypatch):
+    def servers(*settings):
+        return plan.make_plan("lfm", settings, None).server_gpus
+
+    monkeypatch.setattr(plan, "gpu_memory", lambda: [80] * 8)
+    monkeypatch.setattr("harness_rl.rollout.serving.engines.gpu_memory", lambda: [80] * 8)
+    assert servers("trainer_gpus=2", "server.tensor_parallel=2") == [2, 3, 4, 5, 6, 7]
+    assert servers("server.tensor_parallel=4") == [1, 2, 3, 4]
+    assert servers("sync=adapter", "server.tensor_parallel=2") == [1, 2]
+    with pytest.raises(InputError, match="need 9 GPUs, and 8 are visible"):
+        servers("trainer_gpus=8")

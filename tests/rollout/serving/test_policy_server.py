@@ -153,8 +153,9 @@ time.sleep(600)
             ['--weight-transfer-config={"backend": "nccl"}', "--data-parallel-size=2", "CUDA_VISIBLE_DEVICES=2,0"],
             "lora",
         ),
+        ({"sync": "merged", "gpus": [0, 1], "tensor_parallel": 2}, ["--tensor-parallel-size=2"], "data-parallel"),
     ],
-    ids=["shared GPU", "GPUs of its own"],
+    ids=["shared GPU", "GPUs of its own", "one copy on two GPUs"],
 )
 def test_vllms_flags(stand_in, gpus, tmp_path, monkeypatch, options, wanted, unwanted):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")

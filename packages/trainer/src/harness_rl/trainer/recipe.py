@@ -68,7 +68,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     """Each group is played under one harness, drawn from these and `harness`."""
     reward: str = "correctness_plus_efficiency"
     reward_options: dict[str, Any] = Field(default_factory=dict)
-    scale_advantages: bool = False
+    scale_advantages: bool | Literal["mean"] = False
+    """True divides by the group's deviation, and `mean` by its mean reward."""
     task_sampling: Literal["contrast", "uniform"] = "contrast"
 
     steps: int = Field(1000, ge=1)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import groupby
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from trl.experimental.async_grpo.openenv_harness import CaptureContractError, _HarnessRolloutLoop
@@ -31,10 +31,10 @@ class ResilientHarnessRolloutLoop(_HarnessRolloutLoop):
     """Set as `loop_cls` of a `HarnessAsyncGRPOTrainer`. It works with any session factory.
 
     A corrupt capture is dropped instead of ending the run, and `FailureWatch` ends the run when failures persist.
-    Advantages are centred but not divided by the group's deviation, unless `scale_advantages` is set.
+    Advantages are centred, and scaled only as `scale_advantages` says; see `group_advantages`.
     """
 
-    scale_advantages = False
+    scale_advantages: bool | Literal["mean"] = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

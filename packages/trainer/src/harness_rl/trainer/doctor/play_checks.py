@@ -132,6 +132,8 @@ def check_advantages(recipe: Recipe, groups: Sequence[Sequence[Played]]) -> Iter
             "critical" if rest > 0.6 * whole else "warning",
             f"In the last {len(groups)} groups, {rest / whole:.0%} of the advantages' variance lay between episodes "
             "with the same grade, where only the bonus differs.",
-            "Set scale_advantages=false." if recipe.scale_advantages else "Lower the bonus's weight in reward_options.",
+            "Set scale_advantages=false."
+            if recipe.scale_advantages is True
+            else "Lower the bonus's weight in reward_options.",
             rest / whole,
         )

@@ -33,7 +33,18 @@ def _learning_rate(recipe: Recipe) -> Iterator[Finding]:
 
 
 def _rounding(recipe: Recipe) -> Iterator[Finding]:
-    if recipe.rounding == "nearest" and recipe.dtype == "bfloat16" and recipe.sync != "adapter":
+    if recipe.dtype != "bfloat16" or recipe.sync == "adapter":
+        return
+    if recipe.lora is None and recipe.rounding == "stochastic":
+        yield Finding(
+            "sampler_mismatch",
+            "warning",
+            "With every weight trained, the trainer computes with its float32 weights rounded to nearest, and "
+            "stochastic rounding gives the server another model than that one.",
+            "Set rounding=nearest.",
+            0.8,
+        )
+    if recipe.lora and recipe.rounding == "nearest":
         yield Finding(
             "update_lost",
             "critical",
@@ -52,7 +63,7 @@ def _bonus(recipe: Recipe) -> Iterator[Finding]:
         return recipe.reward_function()(Episode(id="", task="", grade=1.0, tool_call_count=calls)) or 0.0
 
     one_call, spread = right(1) - right(2), right(1) - right(recipe.max_model_calls)
-    if recipe.scale_advantages and one_call > 0:
+    if recipe.scale_advantages is True and one_call > 0:
         yield Finding(
             "bonus_outweighs_correctness",
             "warning",

@@ -28,7 +28,8 @@ def _lately(steps: Sequence[Step], name: str) -> float | None:
 
 
 def _update(recipe: Recipe, steps: Sequence[Step]) -> Iterator[Finding]:
-    if (kept := _lately(steps, KEPT_SHARE)) is not None and kept < 0.8:
+    # With every weight trained, what is rounded away is hidden from the trainer's own passes too, until it has grown.
+    if recipe.lora and (kept := _lately(steps, KEPT_SHARE)) is not None and kept < 0.8:
         yield Finding(
             "update_lost",
             "critical" if kept < 0.5 else "warning",
