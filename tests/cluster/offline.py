@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
 from harness_rl.rollout import EpisodeRunner, EpisodeSettings, default_concurrency, prepare
 from harness_rl.rollout.cluster.nodes import living_nodes
@@ -58,14 +59,16 @@ def head():
         with pytest.raises(InputError, match="has a CPU"):
             prepare(EpisodeSettings(ray=HEAD))
         yield
+        ray.shutdown()  # or it ends this process along with its head
         kill(head)
 
 
 @pytest.fixture
 def nodes(head):
-    before = set(living_nodes(HEAD))
-    nodes = [ray_start(f"--address={HEAD}", "--num-cpus=1") for _ in range(2)]
-    wait_until(lambda: len(now := set(living_nodes(HEAD))) == 2 and not now & before, nodes[0])
+    before, nodes = set(living_nodes(HEAD)), []
+    for _ in range(2):  # in turn, since two that start at once on one machine choose the same socket
+        nodes.append(ray_start(f"--address={HEAD}", "--num-cpus=1"))
+        wait_until(lambda: len(set(living_nodes(HEAD)) - before) == len(nodes), nodes[-1])
     yield nodes
     for node in nodes:
         if node.poll() is None:

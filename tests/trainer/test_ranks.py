@@ -37,6 +37,8 @@ def train(folder, device, rank, world):
     settings = {"token_budget": 40, "gradient_accumulation_steps": 2 // world, "ddp_find_unused_parameters": False}
     settings |= {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0}  # Adam would hide a wrong scale
     with joining(SimpleNamespace(recipe=recipe, scratch=folder), rank):
+        if world > torch.cuda.device_count() == 1:
+            os.environ["LOCAL_RANK"] = "0"
         model = load_model(folder / "model", dtype=torch.float32, device=device)
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))

@@ -1,0 +1,56 @@
+"""Does the efficiency bonus remove needless steps?
+
+    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-80 runs/efficiency
+
+It teaches that adapter to list its folder before a task and to print its answer afterwards, each three times in five.
+Then RL runs with the bonus and without, and both are evaluated on the test tasks.
+"""
+
+import argparse
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from commands import evaluate, run, train, train_from
+
+from harness_rl.sandbox_prep import load_tasks
+
+EXAMPLES = 64
+ROOM = ["max_model_calls=6"]
+# The bonus shows best where every episode is right, and the contrast sampler passes those tasks over.
+RL = [*ROOM, "task_sampling=uniform", "scale_advantages=false", "learning_rate=6e-5", "row_tokens=768"]
+ARMS = {"control": ["reward=correctness"], "bonus": ["reward_options.weight=0.9", "reward_options.budget=4"]}
+
+
+def write_needless_solutions(folder):
+    choose = random.Random(0)
+    for task in choose.sample(load_tasks("starter:train").tasks, EXAMPLES):
+        script = shutil.copytree(task.path, folder / task.name, dirs_exist_ok=True) / "solution/solve.sh"
+        lines = script.read_text().splitlines()
+        header = [line for line in lines if line.startswith("#")]
+        before, after = ([command] if choose.random() < 0.6 else [] for command in ("ls", "cat answer.txt"))
+        script.write_text("\n".join([*header, *before, *lines[len(header) :], *after]) + "\n")
+
+
+def main(adapter, out, steps):
+    start = out / "start/checkpoints/checkpoint-0"
+    if not start.exists():
+        write_needless_solutions(out / "solutions")
+        source = [f"warm_start.source={out / 'solutions'}", f"warm_start.examples={EXAMPLES}"]
+        train(out / "start", *ROOM, f"start_from={adapter}", *source, "warm_start.learning_rate=3e-4", command=["sft"])
+
+    def arm(name):
+        train_from(start, out / name, *RL, *ARMS[name], f"steps={steps}")
+        return evaluate(out / name, "final", "test")
+
+    with ThreadPoolExecutor() as pool:
+        print(run("evaluator", "compare", *pool.map(arm, ARMS)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("adapter", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--steps", type=int, default=12)
+    main(**vars(parser.parse_args()))
