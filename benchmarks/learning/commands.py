@@ -1,6 +1,5 @@
 """The real commands, as the learning experiments run them. A run that is there already is continued."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -23,11 +22,9 @@ def train_from(adapter, folder, *settings):
     train(folder, f"start_from={adapter}", "warm_start.examples=0", *settings)
 
 
-def evaluate(folder, checkpoint, tasks):
-    """Where the results of that one checkpoint are."""
-    run("evaluator", "--run", folder, "--tasks", tasks, "--n", 250, "--checkpoint", checkpoint, "--baseline", checkpoint)
-    return next(path.parent for path in sorted(Path(folder, "eval").rglob("episodes")))
-
-
-def compare(before, after):
-    return json.loads(run("evaluator", "compare", before, after, "--json"))
+def evaluate(folder, checkpoint, split):
+    """Evaluate one checkpoint alone, and give the folder of its results."""
+    only = ["--checkpoint", checkpoint, "--baseline", checkpoint]
+    run("evaluator", "--run", folder, "--tasks", split, "--n", 250, *only)
+    results = (folder / "eval" / ("" if split == "test" else split)).glob("checkpoint-*")
+    return (min if checkpoint == "start" else max)(results, key=lambda path: int(path.name.rpartition("-")[2]))

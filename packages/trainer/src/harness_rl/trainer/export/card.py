@@ -11,12 +11,13 @@ from harness_rl.trainer.hub.repository import NAME
 # Named one by one, so that a new key that holds an address or a secret is not published by default.
 _TRAINING = (
     *("lora", "warm_start", "reward", "reward_options", "scale_advantages", "task_sampling", "learning_rate"),
-    *("group_size", "row_tokens", "rows_per_step", "max_staleness", "seed"),
+    *("warmup_steps", "schedule", "group_size", "row_tokens", "rows_per_step", "trainer_gpus", "max_staleness", "seed"),
+    *("start_from", "more_harnesses"),
 )
 _SERVING = ("dtype", "chat_template", "tool_parser")
 _EPISODES = (
     *("harness", "harness_profile", "sandbox", "context_length", "max_output_tokens", "max_model_calls"),
-    *("max_tool_output_bytes", "time_limit", "temperature", "thinking"),
+    *("max_tool_output_bytes", "time_limit", "temperature", "thinking", "compaction"),
 )
 
 
@@ -66,6 +67,8 @@ def _summary(source: Source, merged: bool) -> str:
         if stages
         else "It is the start of a harness-rl run, and has had no training."
     )
+    if recipe.get("start_from"):
+        training = f"It began as the adapter {shown(recipe['start_from'])}." + f" {training}" * bool(stages)
     return f"{kind} {training} The base model's licence applies."
 
 
@@ -95,7 +98,7 @@ def _settings(source: Source) -> str:
     values |= record.policy.model_dump(include=set(_SERVING)) | record.episode.model_dump(include=set(_EPISODES))
     tasks = record.tasks["train"]
     lines = [f"- tasks: {shown(tasks.source)}, a set of {tasks.count:,} with digest {shown(tasks.digest[:12])}"]
-    lines += [f"- {key}: {shown(value)}" for key, value in values.items() if value != {}]
+    lines += [f"- {key}: {shown(value)}" for key, value in values.items() if value not in ({}, [])]
     if record.versions:
         lines.append(f"- versions: {', '.join(shown(' '.join(pair)) for pair in record.versions.items())}")
     return "\n".join(lines)
