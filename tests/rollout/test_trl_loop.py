@@ -84,6 +84,16 @@ def test_a_corrupt_capture_is_left_out_and_advantages_are_only_centred(task, tmp
     assert wrong.input_ids[wrong.completion_mask == 1].tolist() == [*b"Done.", 256]
 
 
+def test_training_on_the_better_episodes_leaves_out_the_rest(task, tmp_path):
+    class Loop(ResilientHarnessRolloutLoop):
+        train_on = "better"
+
+    with ScriptedEngine(in_order(*WRONG, *RIGHT, *WRONG, *WRONG)) as engine:
+        factory = SessionFactory(SETTINGS, [task], engine.url)
+        right, dropped_group = run_loop(factory, factory.rows(), engine.url, tmp_path, items=2, loop_cls=Loop)
+    assert (right.advantage, dropped_group) == (0.5, 1)
+
+
 def test_stock_trl_can_use_the_factory_with_its_own_reward_hook(task, tmp_path):
     with ScriptedEngine(in_order(*CORRUPT, *RIGHT, *WRONG)) as engine:
         factory = SessionFactory(SETTINGS, [task], engine.url)

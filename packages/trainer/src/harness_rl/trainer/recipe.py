@@ -70,6 +70,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     reward_options: dict[str, Any] = Field(default_factory=dict)
     scale_advantages: bool | Literal["mean"] = False
     """True divides by the group's deviation, and `mean` by its mean reward."""
+    train_on: Literal["all", "better"] = "all"
+    """`better` leaves out the episodes that are not above their group's mean."""
     task_sampling: Literal["contrast", "uniform"] = "contrast"
 
     steps: int = Field(1000, ge=1)

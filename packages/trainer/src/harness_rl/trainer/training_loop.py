@@ -54,7 +54,7 @@ class TrainingLoop(ResilientHarnessRolloutLoop):
         logging.basicConfig(handlers=[for_warnings(logging.StreamHandler())], force=True)
         super().__init__(**options | {"dataset_start_index": context.position.next})
         recipe = context.recipe
-        self.scale_advantages = recipe.scale_advantages
+        self.scale_advantages, self.train_on = recipe.scale_advantages, recipe.train_on
         self._context, self._status = context, Status()
         self.consumed = set(context.position.done)
         self._sampler = TaskSampler(context.families, recipe.group_size, recipe.seed, context.position.pass_counts)

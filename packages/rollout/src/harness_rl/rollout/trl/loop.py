@@ -35,6 +35,8 @@ class ResilientHarnessRolloutLoop(_HarnessRolloutLoop):
     """
 
     scale_advantages: bool | Literal["mean"] = False
+    train_on: Literal["all", "better"] = "all"
+    """`better` leaves out the episodes that are not above their group's mean."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -79,6 +81,10 @@ class ResilientHarnessRolloutLoop(_HarnessRolloutLoop):
         self.on_group(position, self._graded.pop(position, []))
         rewards = [None if np.isnan(reward) else float(reward) for reward in group.rewards]
         return np.array(group_advantages(rewards, scale=self.scale_advantages))
+
+    async def _score_group(self, group: Any) -> list[Any]:
+        samples = await super()._score_group(group)
+        return [sample for sample in samples if self.train_on == "all" or sample.advantage > 0]
 
     def on_episode(self, episode: Episode) -> None:
         """Called on the event loop for each episode of our `SessionFactory`, graded or not."""

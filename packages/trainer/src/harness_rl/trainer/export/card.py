@@ -12,7 +12,7 @@ from harness_rl.trainer.hub.repository import NAME
 _TRAINING = (
     *("lora", "warm_start", "reward", "reward_options", "scale_advantages", "task_sampling", "learning_rate"),
     *("warmup_steps", "schedule", "group_size", "row_tokens", "rows_per_step", "trainer_gpus", "max_staleness", "seed"),
-    *("start_from", "more_harnesses"),
+    *("train_on", "start_from", "more_harnesses"),
 )
 _SERVING = ("dtype", "chat_template", "tool_parser")
 _EPISODES = (
