@@ -95,5 +95,7 @@ def wait_until(condition, process, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None, process.stdout.read()
-        assert time.monotonic() < deadline, "gave up waiting"
+        if time.monotonic() > deadline:
+            process.kill()
+            raise AssertionError(f"gave up waiting:\n{process.stdout.read()}")
         time.sleep(0.05)

@@ -20,14 +20,19 @@ from harness_rl.trainer.sync import CheckedSync, SyncOptions
 from harness_rl.trainer.training_loop import PASS_COUNTS_FILE, LoopContext, TrainingLoop
 
 
-class Follower(FastStep, CheckedSync, HarnessAsyncGRPOTrainer):
+class _Rank(FastStep, CheckedSync, HarnessAsyncGRPOTrainer):
+    def store_flos(self) -> None:
+        """Rank 0 saves alone, and this sum over all ranks, which nobody reads, would have it wait for the others."""
+
+
+class Follower(_Rank):
     """A rank above 0."""
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Rank 0 has the same weights and optimizer state."""
 
 
-class Trainer(FastStep, CheckedSync, HarnessAsyncGRPOTrainer):
+class Trainer(_Rank):
     loop_cls = TrainingLoop
     rollout_queue: Any
 
