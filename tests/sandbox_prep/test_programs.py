@@ -87,7 +87,7 @@ def test_an_archive_with_another_hash_is_discarded(registry, tmp_path):
 
 
 def test_a_package_that_the_registry_lacks_is_named(registry):
-    with pytest.raises(HarnessRLError, match=r"could not fetch absent@1\.0\.0.*404(.|\n)*HARNESS_RL_OPENCODE"):
+    with pytest.raises(HarnessRLError, match=r"could not fetch absent@1\.0\.0.*404(.|\n)*npm config get registry"):
         downloads.npm_program("absent", "1.0.0", registry.integrity, "bin/tool")
 
 

@@ -26,7 +26,7 @@ class WritableHub:
         self.before = lambda path: None
         """Called with each request's path. It may wait, or give a status to fail with."""
         self.answers_to_lose = 0
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def create(self, repo, files=None, private=True):
         self.folders[repo] = self.root / repo
@@ -37,7 +37,9 @@ class WritableHub:
 
     def files(self, repo):
         root = self.folders[repo]
-        return {str(path.relative_to(root)): path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}
+        with self.lock:  # or a commit may delete a file between the listing and the read
+            paths = [path for path in sorted(root.rglob("*")) if path.is_file()]
+            return {str(path.relative_to(root)): path.read_bytes() for path in paths}
 
     def steps(self, repo):
         return sorted({int(found[1]) for name in self.files(repo) if (found := re.search(r"checkpoint-(\d+)/", name))})

@@ -80,7 +80,7 @@ def test_a_file_that_extends_itself_is_refused(tmp_path):
         ("warm_start.examples=some", "warm_start.examples: it should be 'all'"),
         ("warm_start.source=missing", "warm_start"),
         ("group_size=1", "group_size"),
-        ("harness=vim", "'opencode' or 'shell'"),
+        ("harness=vim", "'opencode', 'shell'"),
         ("steps", "key=value"),
         ("row_tokens=100", "raise row_tokens"),
         ("context_length=100000", "more than this model's 32768"),
