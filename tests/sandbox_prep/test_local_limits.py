@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness_rl.sandbox_prep.grades import read_grade
+from harness_rl.sandbox_prep.local import keeper
 from support.sandbox import output, play, running, write_task
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the local sandbox needs Linux")
@@ -35,6 +36,17 @@ async def test_an_overrun_stops_that_sandbox_only(tmp_path, limit, command):
         assert (await sandbox.exec("true")).return_code == 137
         assert await output(neighbour, "echo fine") == "fine" and neighbour.limit_hit is None
     assert sandbox.limit_hit == limit
+
+
+async def test_only_an_empty_sandbox_is_left_unwatched(tmp_path, monkeypatch):
+    monkeypatch.setattr(keeper, "_LOOK_IDLE_EVERY_S", 600)
+    async with running(write_task(tmp_path / "task", toml=SMALL)) as sandbox:
+        await asyncio.sleep(1)
+        await sandbox.exec(f"(sleep 1; {HOLD_100_MB.format(20)}) >/dev/null 2>&1 &")
+        async with asyncio.timeout(20):
+            while not sandbox.limit_hit:
+                await asyncio.sleep(0.1)
+    assert sandbox.limit_hit == "memory"
 
 
 @pytest.mark.parametrize("shape", ["separate", "fresh", "shared"])

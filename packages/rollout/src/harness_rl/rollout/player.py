@@ -23,7 +23,7 @@ from harness_rl.rollout.harnesses.shell import Shell
 from harness_rl.rollout.machine import harness_programs, prepare
 from harness_rl.rollout.providers import provider_config, route_to_proxy
 from harness_rl.rollout.proxy import Proxy
-from harness_rl.rollout.sender import Send
+from harness_rl.rollout.sender import CONNECTIONS, Send
 from harness_rl.rollout.settings import EpisodeSettings
 from harness_rl.rollout.trial import run_trial
 from harness_rl.sandbox_prep.local import IMPORT_PATH
@@ -69,7 +69,7 @@ class Player:
                 asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1024))
             self._residents = Residents(self._common.with_harness("opencode"), socket, _PORT_IN_SANDBOX)
             stack.push_async_callback(self._residents.close)
-            transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=httpx.Limits(max_connections=None))
+            transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=CONNECTIONS)
             client = httpx.AsyncClient(base_url="http://proxy", transport=transport, timeout=None)
             self._proxy_client = await stack.enter_async_context(client)
             self._stack = stack.pop_all()

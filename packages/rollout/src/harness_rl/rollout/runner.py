@@ -13,7 +13,7 @@ from openenv.core.harness.capture.upstream import openai_api_base
 from harness_rl.rollout.cluster.pool import Cluster
 from harness_rl.rollout.episode import Episode, Failure
 from harness_rl.rollout.player import Player
-from harness_rl.rollout.sender import Served, send_chat
+from harness_rl.rollout.sender import CONNECTIONS, Served, send_chat
 from harness_rl.rollout.settings import EpisodeSettings
 from harness_rl.sandbox_prep.errors import HarnessRLError, InputError
 from harness_rl.sandbox_prep.task import Task
@@ -92,7 +92,7 @@ class EpisodeRunner:
             base_url=openai_api_base(self._url),
             headers={"Content-Type": "application/json", **key},
             timeout=httpx.Timeout(900, connect=30),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            limits=CONNECTIONS,
             # A proxy named in the environment cannot reach this machine's loopback.
             trust_env=httpx.URL(self._url).host not in ("127.0.0.1", "localhost", "::1"),
         )

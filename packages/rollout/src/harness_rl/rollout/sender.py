@@ -13,6 +13,9 @@ import httpx
 
 logger = logging.getLogger(__name__)
 
+CONNECTIONS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2)
+"""For every request, httpx walks all of its connections once for each idle one, so few may be left idle."""
+
 _THIS_RUN = uuid.uuid4()
 _TRANSIENT = frozenset({408, 409, 425, 429, 500, 502, 503, 504})
 

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from harness_rl.sandbox_prep.local.layout import Layout
 from harness_rl.sandbox_prep.local.limits import Limits, Watchdog
 
 _LOOK_EVERY_S = 0.2
+_LOOK_IDLE_EVERY_S = 5.0
 _START_TIMEOUT_S = 60
 
 
@@ -31,7 +33,8 @@ class Keeper:
         self.ended: Future[None] = Future()
         self.limit_hit: str | None = None
         self.error: Exception | None = None
-        self._stop = threading.Event()
+        self._stop, self._stirred = threading.Event(), threading.Event()
+        self._commands = 0
         arguments = (layout, root, limits, model_port)
         threading.Thread(target=self._run, args=arguments, name="sandbox", daemon=True).start()
 
@@ -39,6 +42,26 @@ class Keeper:
         if not self._stop.is_set():
             self.limit_hit = limit_hit
             self._stop.set()
+            self._stirred.set()
+
+    @contextlib.contextmanager
+    def during_a_command(self) -> Iterator[None]:
+        self._commands += 1
+        self._stirred.set()
+        try:
+            yield
+        finally:
+            self._commands -= 1
+
+    def _watch(self, watchdog: Watchdog) -> None:
+        """A sandbox spends most of its life empty, waiting for the model, and hundreds may be watched at once."""
+        while not self._stop.wait(_LOOK_EVERY_S):
+            self._stirred.clear()
+            commanded = self._commands > 0
+            if limit := watchdog.exceeded():
+                self.stop(limit)
+            if not (commanded or watchdog.processes > 1 or self._stop.is_set()):
+                self._stirred.wait(_LOOK_IDLE_EVERY_S)
 
     def _run(self, layout: Layout, root: Root, limits: Limits, model_port: int) -> None:
         try:
@@ -47,9 +70,7 @@ class Keeper:
                 cleanup.callback(os.close, descriptors[0])
                 watchdog = Watchdog(limits, root, descriptors[0])
                 self.started.set_result((control, socket.socket(fileno=descriptors[1]) if model_port else None))
-                while not self._stop.wait(_LOOK_EVERY_S):
-                    if limit := watchdog.exceeded():
-                        self.stop(limit)
+                self._watch(watchdog)
         except Exception as error:
             self.error = error
             if not self.started.done():

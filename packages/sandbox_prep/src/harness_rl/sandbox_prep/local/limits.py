@@ -38,6 +38,8 @@ class Watchdog:
         self._limits, self._root, self._proc = limits, root, proc
         self._free = self._free_bytes()
         self._next_walk = time.monotonic() + _FULL_WALK_EVERY_S
+        self.processes = 0
+        """At the last look, the sandbox's own first process included."""
         self._used = 0
         self._given = 0
         with contextlib.suppress(TooMuchError):
@@ -46,6 +48,7 @@ class Watchdog:
     def exceeded(self) -> str | None:
         """The name of a limit that the sandbox is over."""
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]  # noqa: PTH208
+        self.processes = len(pids)
         if len(pids) > self._limits.processes:
             return "processes"
         threads = resident = 0

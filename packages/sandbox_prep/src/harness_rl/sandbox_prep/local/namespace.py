@@ -55,6 +55,10 @@ class Namespace:
 
     async def run(self, command: str, directory: str, environment: dict[str, str], timeout: float | None) -> Outcome:
         """A command that is cancelled or out of time is killed, with all that it started."""
+        with self._keeper.during_a_command():
+            return await self._run(command, directory, environment, timeout)
+
+    async def _run(self, command: str, directory: str, environment: dict[str, str], timeout: float | None) -> Outcome:
         await self.ready()
         if self._life.done():
             return self._cut_short("", "")
