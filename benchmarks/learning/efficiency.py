@@ -1,6 +1,6 @@
 """Does the efficiency bonus remove needless steps?
 
-    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-80 runs/efficiency
+    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-44 runs/efficiency
 
 It teaches that adapter to list its folder before a task and to print its answer afterwards, each three times in five.
 Then RL runs with the bonus and without, and both are evaluated on the test tasks.

@@ -5,6 +5,7 @@ from pathlib import Path
 from harness_rl.rollout import prepare
 from harness_rl.rollout.run_record import list_checkpoints
 from harness_rl.rollout.serving import PolicyServer, fetch_model, resolve_engine
+from harness_rl.sandbox_prep import TaskSet
 from harness_rl.sandbox_prep.errors import InputError
 from harness_rl.trainer import hub
 from harness_rl.trainer.display import say
@@ -51,14 +52,19 @@ def checked_run(plan: Plan, engine: str) -> Run:
     tune_libraries(engine)
     hub.check_destination(recipe, plan.folder, plan.fetch_from)
     tasks = load_task_sets(plan)
-    check_playable(tasks["train"], recipe.sandbox)
-    check_model(plan)
-    for settings in recipe.episodes:
-        prepare(settings)
+    check_can_play(plan, tasks["train"])
     model = fetch_model(plan.policy)
     if plan.fetch_from:
         hub.fetch_run(plan.fetch_from, plan.folder)
     return Run(plan, tasks, model)
+
+
+def check_can_play(plan: Plan, training: TaskSet) -> None:
+    """The tasks, the model and each harness. The doctor makes the same checks as a run."""
+    check_playable(training, plan.recipe.sandbox)
+    check_model(plan)
+    for settings in plan.recipe.episodes:
+        prepare(settings)
 
 
 def _save_start_policy(run: Run) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from harness_rl.rollout import Episode, EpisodeRunner, default_concurrency, prepare
+from harness_rl.rollout import Episode, EpisodeRunner, default_concurrency
 from harness_rl.rollout.records import write_episode
 from harness_rl.rollout.serving import PolicyServer
 from harness_rl.sandbox_prep import Task
@@ -29,7 +29,7 @@ from harness_rl.trainer.doctor.trackers import require_trackers
 from harness_rl.trainer.libraries import tune_libraries
 from harness_rl.trainer.plan import Plan
 from harness_rl.trainer.recipe import Recipe
-from harness_rl.trainer.task_sets import check_playable, load_task_sets
+from harness_rl.trainer.task_sets import load_task_sets
 
 _FEWEST_FOR_CONTRAST = 16
 
@@ -44,10 +44,7 @@ def examine_before_run(plan: Plan, count: int | None, gain: float) -> Report:
         tune_libraries(server.engine)
         sets = load_task_sets(plan)
         findings += check_evaluation(recipe, HeldOut(len(sets["test"].tasks) if "test" in sets else 0), gain)
-        check_playable(sets["train"], recipe.sandbox)
-        job.check_model(plan)
-        for settings in recipe.episodes:
-            prepare(settings)
+        job.check_can_play(plan, sets["train"])
         count = count or (4 if recipe.warm_start.examples else 16 if server.engine == "cpu" else 64)
         pool = random.Random(recipe.seed).sample(sets["train"].tasks, len(sets["train"].tasks))
         print(f"Starting the policy server, to play {count} episodes.", file=sys.stderr)
