@@ -14,11 +14,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness_rl.rollout.records import read_episode
-from harness_rl.rollout.run_record import RunRecord, list_checkpoints
+from harness_rl.rollout.run_record import RunRecord, TaskSetRecord, list_checkpoints
 from harness_rl.rollout.serving import render_prompt, resolve_chat_template
+from harness_rl.sandbox_prep import load_tasks
 from harness_rl.trainer.checkpoints import damage
 from harness_rl.trainer.metrics import read_metrics
 from harness_rl.trainer.position import Position
+from support.episodes import answer_task
 from support.training import finish, json_of, start, wait_until, write_project
 
 SECRET = "hf_made_up_for_this_test"
@@ -46,6 +48,11 @@ def warm(project, trained, tmp_path):
     # A little noise keeps groups from being dropped, and so steps coming, once the policy is always right.
     (project / "noisy.py").write_text("import random\n\ndef reward(e):\n    return e.grade + random.random() / 1000\n")
     record.recipe |= {"harness": "shell", "context_length": 200, "max_staleness": 2, "reward": "noisy:reward"}
+    # Adam takes as long a step on that noise as on a grade, so no task may accept both answers: it would teach either.
+    for number in range(4):
+        answer_task(tmp_path / "strict" / f"task-{number}", "Go.", {"tests/expected.txt": "1"})
+    record.recipe["tasks"]["train"] = source = str(tmp_path / "strict")
+    record.tasks["train"] = TaskSetRecord(source=source, digest=load_tasks(source).digest, count=4)
     record.write(tmp_path / "run")
     shutil.copytree(trained[0] / "checkpoints/checkpoint-0", tmp_path / "run/checkpoints/checkpoint-0")
     return tmp_path / "run"
