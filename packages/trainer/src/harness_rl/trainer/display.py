@@ -23,10 +23,12 @@ def clock(seconds: float) -> str:
 
 
 class Progress:
-    """Counts towards `total`, with the time left. `status` gives what else is happening at the moment."""
+    """Counts towards `total`, or for `minutes` at most. `status` gives what else is happening at the moment."""
 
-    def __init__(self, title: str, total: int, done: int = 0, status: Callable[[], str] = lambda: "") -> None:
-        self._title, self._total, self._status = title, total, status
+    def __init__(
+        self, title: str, total: int, done: int = 0, status: Callable[[], str] = str, minutes: float | None = None
+    ) -> None:
+        self._title, self._total, self._status, self._minutes = title, total, status, minutes
         self.done = self._first = done
         self._note = ""
         self._started = self._advanced = self._printed = time.monotonic()
@@ -58,6 +60,8 @@ class Progress:
         if self._first < self.done < self._total:
             pace = (self._advanced - self._started) / (self.done - self._first)
             left = pace * (self._total - self.done) - min(time.monotonic() - self._advanced, pace)
+            if self._minutes:
+                left = min(left, max(0, self._started + 60 * self._minutes - time.monotonic()))
             parts.append(f"{clock(left)} left")
         return "  ".join(filter(None, parts))
 

@@ -47,7 +47,7 @@ def reinforce(run: Run, server: PolicyServer) -> None:
     with (
         supervisor,
         followers(assignment, supervisor.abort),
-        Progress("Step", recipe.steps, run.step, supervisor.status_line) as progress,
+        Progress("Step", recipe.steps, run.step, supervisor.status_line, recipe.minutes) as progress,
     ):
         with joining(assignment, 0):
             trainer = Trainer(
