@@ -1,9 +1,9 @@
 """Does the efficiency bonus remove needless steps?
 
-    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-44 runs/efficiency
+    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-86 runs/efficiency
 
 It teaches that adapter to list its folder before a task and to print its answer afterwards, each three times in five.
-Then RL runs with the bonus and without, and both are evaluated on the test tasks.
+Then RL runs with the bonus and without, and both are evaluated. Choose settings with `--split validation`.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from harness_rl.sandbox_prep import load_tasks
 EXAMPLES = 64
 ROOM = ["max_model_calls=6"]
 # The bonus shows best where every episode is right, and the contrast sampler passes those tasks over.
-RL = [*ROOM, "task_sampling=uniform", "scale_advantages=false", "learning_rate=6e-5", "row_tokens=768"]
+RL = [*ROOM, "task_sampling=uniform", "group_size=4", "learning_rate=6e-5", "schedule=linear", "row_tokens=768"]
 ARMS = {"control": ["reward=correctness"], "bonus": ["reward_options.weight=0.9", "reward_options.budget=4"]}
 
 
@@ -33,7 +33,7 @@ def write_needless_solutions(folder):
         script.write_text("\n".join([*header, *before, *lines[len(header) :], *after]) + "\n")
 
 
-def main(adapter, out, steps):
+def main(adapter, out, steps, split):
     start = out / "start/checkpoints/checkpoint-0"
     if not start.exists():
         write_needless_solutions(out / "solutions")
@@ -42,7 +42,7 @@ def main(adapter, out, steps):
 
     def arm(name):
         train_from(start, out / name, *RL, *ARMS[name], f"steps={steps}")
-        return evaluate(out / name, "final", "test")
+        return evaluate(out / name, "final", split)
 
     with ThreadPoolExecutor() as pool:
         print(run("evaluator", "compare", *pool.map(arm, ARMS)))
@@ -52,5 +52,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapter", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--split", choices=["test", "validation"], default="test")
     main(**vars(parser.parse_args()))
