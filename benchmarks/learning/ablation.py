@@ -1,6 +1,7 @@
 """The starter recipe against itself with one of the reference run's choices put back, on the validation tasks.
 
-    uv run python benchmarks/learning/ablation.py runs/long/checkpoints/checkpoint-0 runs/ablation
+    uv run trainer sft --recipe starter --out runs/warm
+    uv run python benchmarks/learning/ablation.py runs/warm/checkpoints/checkpoint-0 runs/ablation
 
 Every run starts from that one warm start, so a seed changes the order of tasks and the sampling.
 """

@@ -1,9 +1,11 @@
 """Does the efficiency bonus remove needless steps?
 
-    uv run python benchmarks/learning/efficiency.py runs/long/checkpoints/checkpoint-86 runs/efficiency
+    uv run trainer sft --recipe starter --out runs/warm
+    uv run python benchmarks/learning/efficiency.py runs/warm/checkpoints/checkpoint-0 runs/efficiency
 
 It teaches that adapter to list its folder before a task and to print its answer afterwards, each three times in five.
-Then RL runs with the bonus and without, and both are evaluated. Choose settings with `--split validation`.
+Then RL runs with no bonus, a large one and the reference run's, and the large one is compared with the others and with
+the start. Choose settings with `--split validation`.
 """
 
 import argparse
@@ -19,8 +21,12 @@ from harness_rl.sandbox_prep import load_tasks
 EXAMPLES = 64
 ROOM = ["max_model_calls=6"]
 # The bonus shows best where every episode is right, and the contrast sampler passes those tasks over.
-RL = [*ROOM, "task_sampling=uniform", "group_size=4", "learning_rate=6e-5", "schedule=linear", "row_tokens=768"]
-ARMS = {"control": ["reward=correctness"], "bonus": ["reward_options.weight=0.9", "reward_options.budget=4"]}
+RL = ["task_sampling=uniform", "steps=32", "train_on=better", "group_size=4", "schedule=linear", "row_tokens=768"]
+ARMS = {
+    "control": ["reward=correctness"],
+    "bonus": ["reward_options.weight=0.9", "reward_options.budget=4"],
+    "reference": [],
+}
 
 
 def write_needless_solutions(folder):
@@ -33,7 +39,7 @@ def write_needless_solutions(folder):
         script.write_text("\n".join([*header, *before, *lines[len(header) :], *after]) + "\n")
 
 
-def main(adapter, out, steps, split):
+def main(adapter, out, settings, split):
     start = out / "start/checkpoints/checkpoint-0"
     if not start.exists():
         write_needless_solutions(out / "solutions")
@@ -41,17 +47,20 @@ def main(adapter, out, steps, split):
         train(out / "start", *ROOM, f"start_from={adapter}", *source, "warm_start.learning_rate=3e-4", command=["sft"])
 
     def arm(name):
-        train_from(start, out / name, *RL, *ARMS[name], f"steps={steps}")
+        train_from(start, out / name, *ROOM, *RL, *settings, *ARMS[name])
         return evaluate(out / name, "final", split)
 
-    with ThreadPoolExecutor() as pool:
-        print(run("evaluator", "compare", *pool.map(arm, ARMS)))
+    with ThreadPoolExecutor(2) as pool:
+        results = dict(zip(ARMS, pool.map(arm, ARMS), strict=True))
+    bonus = results.pop("bonus")
+    for other in (*results.values(), evaluate(out / "bonus", "start", split)):
+        print(run("evaluator", "compare", other, bonus))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapter", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--set", dest="settings", action="append", default=[], help="for every run")
     parser.add_argument("--split", choices=["test", "validation"], default="test")
     main(**vars(parser.parse_args()))
