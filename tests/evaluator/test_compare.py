@@ -64,6 +64,19 @@ def test_247_failures_of_250_give_counts_and_no_score(tmp_path):
     assert "No verdict: only 3 of 250 episodes of bad" in text and "247 (sandbox)" in text and "100.0%" not in text
 
 
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        (["runs/old/eval/final", "runs/new/eval/final"], ["old", "new"]),
+        (["runs/old/1/final", "runs/new/2/final"], ["old/1", "new/2"]),
+        (["runs/final", "runs/again/final"], ["final", "again/final"]),
+    ],
+)
+def test_results_of_one_name_are_called_by_what_differs_in_their_paths(tmp_path, paths, names):
+    done = evaluator("compare", *(store(tmp_path / path, [episode("t", 1)]) for path in paths), "--json").json
+    assert [done["a"]["name"], done["b"]["name"]] == names
+
+
 def test_a_time_out_is_a_result(tmp_path):
     folder = store(tmp_path, [episode("a", 1), *(episode(task, 0, ending="time_limit") for task in "bc")])
     score = compare(read_results(folder), read_results(folder)).a

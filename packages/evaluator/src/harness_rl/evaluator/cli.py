@@ -79,12 +79,21 @@ def compare(
 
     sides = [read_results(a), read_results(b)]
     if sides[0].name == sides[1].name:
-        sides = [replace(sides[0], name=str(a)), replace(sides[1], name=str(b))]
+        sides = [replace(side, name=name) for side, name in zip(sides, _told_apart(a, b), strict=True)]
     if no_clusters:
         sides = [replace(side, clusters={}) for side in sides]
     result = comparison.compare(*sides, intersect=intersect)
     _show(result.model_dump()) if json else print(terminal.render([result.a, result.b], [result], result.notes))
     return 0 if result.verdict else TOO_INCOMPLETE
+
+
+def _told_apart(a: Path, b: Path) -> tuple[str, str]:
+    """What is left of two paths without the start and the end that they share."""
+    left, right = a.parts, b.parts
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while min(len(left), len(right)) > 1 and left[end] == right[end]:
+            left, right = left[rest], right[rest]
+    return str(Path(*left)), str(Path(*right))
 
 
 @app.command
