@@ -21,10 +21,10 @@ from harness_rl.sandbox_prep import load_tasks
 EXAMPLES = 64
 ROOM = ["max_model_calls=6"]
 # The bonus shows best where every episode is right, and the contrast sampler passes those tasks over.
-RL = ["task_sampling=uniform", "steps=32", "train_on=better", "group_size=4", "schedule=linear", "row_tokens=768"]
+RL = ["task_sampling=uniform", "steps=24", "learning_rate=5e-5", "schedule=linear", "row_tokens=1024"]
 ARMS = {
     "control": ["reward=correctness"],
-    "bonus": ["reward_options.weight=0.9", "reward_options.budget=4"],
+    "bonus": ["reward_options.weight=0.9", "reward_options.budget=3"],
     "reference": [],
 }
 
