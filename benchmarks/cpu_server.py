@@ -46,7 +46,7 @@ def measure(adapter: Path | None) -> None:
         render_prompt(tokenizer, template, [{"role": "user", "content": task.instruction}], TOOLS)
         for task in load_tasks("starter:train").tasks[::29][:34]
     ]
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     model = PeftModel.from_pretrained(model, adapter).merge_and_unload() if adapter else model
     longest = 96 if adapter else 40
 

@@ -2,8 +2,9 @@
 
     python benchmarks/gpu/memory.py [--models qwen3-1.7b lfm2.5-2.6b] [--cap 24]
 
-The model is random, and the context is the longest that the plan allows, up to the recipe's. vLLM samples from full
-contexts while the trainer takes two steps on full rows, computing again all that it can. Nothing else may use the GPU.
+The model is random, and the context is the longest that the plan allows, up to the recipe's. The trainer takes two
+steps on full rows twice: computing again all that it can, which is the plan's figure, and then as it likes within what
+vLLM leaves of the cap, while that samples from full contexts. The driver says what each process holds.
 It exits with 1 if a peak is more than 15% from the plan, or both together are over the cap. `--cpu` only rehearses.
 """
 
@@ -15,7 +16,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import shape  # isort: skip  (it puts the tests' stand-ins on the path)
 import httpx
@@ -36,6 +36,8 @@ from harness_rl.trainer.step.tuned import backbone
 from support.families import FAMILIES, family_tokenizer, tiny_family
 
 TOLERANCE = 0.15
+CONTEXT_GIB = 0.9
+"""What CUDA holds for a process, which torch's cap does not count."""
 SPAWN = multiprocessing.get_context("spawn")  # A process that has ended holds nothing on the GPU.
 
 
@@ -49,15 +51,23 @@ def save_model(name, folder):
     family_tokenizer(FAMILIES["lfm2.5" if kind == "lfm2" else "qwen3"]).save_pretrained(folder)
 
 
-def train(recipe):
+def train(recipe, room=None):
+    """Within `room` GiB, or else with the least that it can."""
+
     def episodes(version):
         ids = np.random.default_rng(version).integers(20, 300, recipe.context_length).tolist()
         return [shape.rows.sample(ids, np.arange(len(ids)) % 3 == 2, advantage=1.0, group=version)]
 
+    if room is None:
+        backbone.activation_budget = lambda _: 0
+    elif torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(min(1, (room - CONTEXT_GIB) / card_gib()))
     settings = {"token_budget": recipe.tokens_per_row, "gradient_accumulation_steps": 1}
     model = load_policy(recipe, Path(recipe.model))
-    with mock.patch.object(backbone, "activation_budget", lambda _: 0), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         shape.rows.build_trainer(Trainer, model, shape.models.tiny_tokenizer(), folder, episodes, **settings).train()
+    if torch.cuda.is_available():
+        print(f"  the trainer's tensors peaked at {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB", flush=True)
 
 
 def sample(server, recipe, seed):
@@ -67,28 +77,41 @@ def sample(server, recipe, seed):
 
 
 def card():
-    """The GiB that are used, and all."""
-    if not torch.cuda.is_available():
-        return psutil.virtual_memory().used / 2**30, psutil.virtual_memory().total / 2**30
     pynvml.nvmlInit()
-    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0))
-    return memory.used / 2**30, memory.total / 2**30
+    return pynvml.nvmlDeviceGetHandleByIndex(0)
 
 
-def peak_while(busy):
-    peak = card()[0]
+def card_gib():
+    return pynvml.nvmlDeviceGetMemoryInfo(card()).total / 2**30
+
+
+def held(pid):
+    """The GiB of a process and its descendants."""
+    try:
+        family = [root := psutil.Process(pid), *root.children(recursive=True)]
+        if not torch.cuda.is_available():
+            return sum(process.memory_info().rss for process in family) / 2**30
+    except psutil.NoSuchProcess:
+        return 0
+    using = {each.pid: each.usedGpuMemory or 0 for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card())}
+    return sum(using.get(process.pid, 0) for process in family) / 2**30
+
+
+def peaks_while(busy, *pids):
+    readings = [[held(pid) for pid in pids]]
     while busy():
-        time.sleep(0.05)
-        peak = max(peak, card()[0])
-    return peak
+        time.sleep(0.1)
+        readings.append([held(pid) for pid in pids])
+    return np.max(readings, axis=0)
 
 
-def peak_of(function, *arguments):
+def apart(function, *arguments, beside=()):
+    """Its peak in a process of its own, and those of the processes `beside` it."""
     (process := SPAWN.Process(target=function, args=arguments)).start()
-    peak = peak_while(process.is_alive)
+    peaks = peaks_while(process.is_alive, process.pid, *beside)
     if process.exitcode:
         sys.exit(f"{function.__name__} ended with exit code {process.exitcode}")
-    return peak
+    return peaks
 
 
 def longest_that_fits(plan):
@@ -103,32 +126,40 @@ def longest_that_fits(plan):
 
 
 def measure(name, folder, arguments):
-    tiny_family(folder, "qwen3") if arguments.cpu else peak_of(save_model, name, folder)
+    tiny_family(folder, "qwen3") if arguments.cpu else apart(save_model, name, folder)
     small = ["context_length=256", "max_output_tokens=64", "dtype=float32"] * arguments.cpu
     plan = make_plan("lfm" if name.startswith("lfm") else "own-model", [f"model={folder}", *small], None)
     memory = longest_that_fits(replace(plan, gpus=[arguments.cap], sync="adapter", server_gpus=None))
-    recipe, (idle, total) = memory.plan.recipe, card()
+    recipe = memory.plan.recipe
     print(f"{name} at a context of {recipe.context_length:,}", *memory.lines(), sep="\n  ", flush=True)
     server = PolicyServer(
         recipe.policy.model_copy(update={"engine": "cpu" if arguments.cpu else "vllm"}),
         log=folder / "server.log",
         lora_rank=recipe.lora.rank,
         max_adapters=recipe.max_staleness + 2,
-        gpu_memory_share=None if arguments.cpu else memory.share * arguments.cap / total,
+        gpu_memory_share=None if arguments.cpu else memory.share * arguments.cap / card_gib(),
         cache_gib=memory.server(0)["cache"],
         shares_gpu=True,
     )
-    with server, ThreadPoolExecutor(8) as pool:
-        replies = [pool.submit(sample, server, recipe, seed) for seed in range(8)]
-        serving = peak_while(lambda: not all(reply.done() for reply in replies)) - idle
-        replies += [pool.submit(sample, server, recipe, seed) for seed in range(8, 24)]
-        both = peak_of(train, recipe) - idle
-        for reply in replies:
-            reply.result()
-    met = both <= arguments.cap
-    for who, parts, peak in (("vLLM", memory.server(0), serving), ("the trainer", memory.trainer(), both - serving)):
+    try:
+        server.start()
+        least, starting = apart(train, recipe, beside=[server.pid])
+        print(f"  the trainer alone peaked at {least:.1f} GiB", flush=True)
+        server.wait()
+        with ThreadPoolExecutor(8) as pool:
+            replies = [pool.submit(sample, server, recipe, seed) for seed in range(8)]
+            (serving,) = peaks_while(lambda: not all(reply.done() for reply in replies), server.pid)
+            print(f"  vLLM alone peaked at {max(starting, serving):.1f} GiB", flush=True)
+            replies += [pool.submit(sample, server, recipe, seed) for seed in range(8, 24)]
+            training, serving = apart(train, recipe, arguments.cap - serving, beside=[server.pid])
+            for reply in replies:
+                reply.result()
+    finally:
+        server.stop()
+    met = (both := training + serving) <= arguments.cap
+    for who, parts, peak in (("vLLM", memory.server(0), serving), ("the trainer's least", memory.trainer(), least)):
         met &= abs(error := peak / sum(parts.values()) - 1) <= TOLERANCE
-        print(f"  {who} peaked at {peak:.1f} GiB, {error:+.0%} from the plan")
+        print(f"  {who} is {peak:.1f} GiB, {error:+.0%} from the plan")
     print(f"  together {both:.1f} of {arguments.cap:g} GiB: {'ok' if met else 'FAILED'}", flush=True)
     return met
 

@@ -1,6 +1,6 @@
-"""The forward and backward pass of `FastStep` beside stock TRL's and Liger's, in one process, under one memory cap.
+"""The forward and backward pass of `FastStep` beside stock TRL's, Liger's and Unsloth's, under one memory cap.
 
-python benchmarks/gpu/step.py [--models qwen3-1.7b qwen3-4b lfm2.5-2.6b] [--ranks 32 128 0] [--profile]
+python benchmarks/gpu/step.py [--models qwen3-1.7b qwen3-4b lfm2.5-2.6b] [--ranks 32 128 0] [--unsloth PYTHON]
 python benchmarks/gpu/step.py --parity      (every family, small and untimed, against float32)
 
 Rank 0 is full fine-tuning. To rehearse either without a GPU, set TRITON_INTERPRET=1 and add --cpu.
@@ -13,12 +13,13 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import pairwise, product
 from types import SimpleNamespace
 from unittest import mock
 
 import shape
+import step_unsloth
 import torch
 from shape import models, rows
 from torch.nn.attention.bias import causal_lower_right
@@ -31,6 +32,7 @@ from harness_rl.trainer.step import trainer as fast_step
 from harness_rl.trainer.step.general import GeneralPass
 from harness_rl.trainer.step.model import language_model
 from harness_rl.trainer.step.tuned import TunedPass, backbone, check, checked_pass, families
+from support.families import FAMILIES, family_tokenizer
 
 ARMS = {
     "stock": "TRL with activation checkpointing, its default",
@@ -40,6 +42,8 @@ ARMS = {
     "general": "the general pass",
     "liger": "TRL with Liger's norms, rotary embedding and gate, and activation checkpointing",
     "liger-keep": "the same without checkpointing",
+    "unsloth": "Unsloth with its own checkpointing",
+    "unsloth-keep": "Unsloth without",
 }
 # The tokens of the shared prompt, and of each of 8 episodes. The accuracy row is small enough for float32.
 ROWS, ACCURACY_ROW = [(4000, 1000), (7000, 2200), (0, 1500)], (1000, 300)
@@ -94,20 +98,39 @@ def gradients(model):
     return {name: p.grad[:256].flatten().cpu() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def one_pass(trainer, samples):
-    batch, seen = rows.collate(samples, trainer.model.device), []
-    wait = torch.cuda.synchronize if trainer.model.device.type == "cuda" else lambda: None
-    with trainer.model.register_forward_hook(lambda _, __, output: seen.append(output.log_probs.detach())):
-        trainer.model.zero_grad()
-        wait()
-        start = time.perf_counter()
-        with trainer.accelerator.autocast():
-            loss = trainer.compute_loss(trainer.model, batch)
-        loss.backward()
-        wait()
-        seconds = time.perf_counter() - start
-    log_probs = seen[0][0, batch["token_index"][0]].cpu()
-    return SimpleNamespace(tokens=batch["input_ids"].numel(), seconds=seconds, log_probs=log_probs)
+class Arm:
+    def __init__(self, trainer, checkpointing):
+        self._trainer, self._checkpointing, self._gpu = trainer, checkpointing, trainer.model.device.type == "cuda"
+
+    def one_pass(self, samples):
+        trainer = self._trainer
+        batch, seen = rows.collate(samples, trainer.model.device), []
+        wait = torch.cuda.synchronize if self._gpu else lambda: None
+        with trainer.model.register_forward_hook(lambda _, __, output: seen.append(output.log_probs.detach())):
+            trainer.model.zero_grad()
+            wait()
+            start = time.perf_counter()
+            with trainer.accelerator.autocast():
+                loss = trainer.compute_loss(trainer.model, batch)
+            loss.backward()
+            wait()
+            seconds = time.perf_counter() - start
+        log_probs = seen[0][0, batch["token_index"][0]].cpu()
+        return SimpleNamespace(tokens=batch["input_ids"].numel(), seconds=seconds, log_probs=log_probs)
+
+    def gradients(self):
+        return gradients(self._trainer.model)
+
+    def reset(self):
+        self._trainer.model.zero_grad()
+        self._trainer._metrics["train"].clear()
+        if self._gpu:
+            torch.cuda.reset_peak_memory_stats()
+
+    def costs(self):
+        """Since `reset`: the peak in GiB, and the share that was computed again."""
+        recomputed = self._trainer._metrics["train"].get("perf/recomputed_share", [self._checkpointing])
+        return torch.cuda.max_memory_allocated() / 2**30 if self._gpu else 0, max(recomputed)
 
 
 def apply_liger(model, patches):
@@ -172,19 +195,34 @@ class Case:
             trainer = rows.build_trainer(cls, model, models.tiny_tokenizer(), tempfile.gettempdir(), **UNCLIPPED)
         if arm.startswith("ours") and not isinstance(trainer.packed_pass, TunedPass):
             raise RuntimeError("the trainer did not adopt the tuned pass")
-        return trainer
+        return Arm(trainer, checkpointing=not arm.endswith("keep"))
+
+    def unsloth(self, arm, patches):
+        if not (self.arguments.unsloth and self.kind == "qwen3" and self.rank):
+            raise Unavailable("it needs --unsloth, a Qwen3 and an adapter")
+        folder = patches.enter_context(tempfile.TemporaryDirectory())
+        remote = patches.enter_context(closing(step_unsloth.Remote(self.arguments.unsloth, folder)))
+        model = self.model()
+        adapter = {name: p.detach().cpu() for name, p in model.named_parameters() if p.requires_grad}
+        model.unload().save_pretrained(f"{folder}/model")
+        family_tokenizer(FAMILIES["qwen3"]).save_pretrained(f"{folder}/model")
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
+        remote.load(self.rank, adapter, arm == "unsloth", self.arguments.memory)
+        return remote
 
     def measure(self, arm, reference, results):
         """Whether its gradients are right. Each timed size is added to `results`."""
         self.cap_memory(self.arguments.memory)
         with ExitStack() as patches:
             start = time.perf_counter()
-            trainer = self.trainer(arm, patches)
-            first = one_pass(trainer, self.samples(self.accuracy_row, seed=0))
+            trainer = (self.unsloth if arm.startswith("unsloth") else self.trainer)(arm, patches)
+            first = trainer.one_pass(self.samples(self.accuracy_row, seed=0))
             print(f"  {arm}: {time.perf_counter() - start:.1f} s to build the model, compile and make the first pass")
             right = False
             if reference:
-                words, overall, worst = difference((first.log_probs, gradients(trainer.model)), reference)
+                words, overall, worst = difference((first.log_probs, trainer.gradients()), reference)
                 # A deep random model is 10% off in bfloat16 under any arm. A small one is held tensor by tensor.
                 right = worst < 1e-3 if self.arguments.cpu else worst < 0.1 if self.arguments.parity else overall < 0.25
                 print(f"  {arm} against float32: {'right' if right else 'WRONG'}; {words}")
@@ -193,22 +231,18 @@ class Case:
         return right
 
     def time(self, arm, trainer, size):
-        gpu = not self.arguments.cpu
-        trainer.model.zero_grad()
-        trainer._metrics["train"].clear()
-        if gpu:
-            torch.cuda.reset_peak_memory_stats()
-        warm, *passes = [one_pass(trainer, self.samples(size, seed)) for seed in range(self.arguments.rows + 1)]
+        trainer.reset()
+        warm, *passes = [trainer.one_pass(self.samples(size, seed)) for seed in range(self.arguments.rows + 1)]
         tokens, speeds = [p.tokens for p in passes], [p.tokens / p.seconds for p in passes]
         speed = sum(tokens) / sum(p.seconds for p in passes)
-        recomputed = trainer._metrics["train"].get("perf/recomputed_share", [not arm.endswith("keep")])
+        peak, recomputed = trainer.costs()
         print(
             f"  {arm} {size}: {speed:,.0f} tokens/s (by row {min(speeds):,.0f} to {max(speeds):,.0f}; "
             f"warm-up {warm.seconds:.2f} s), {min(tokens)} to {max(tokens)} tokens, "
-            f"peak {torch.cuda.max_memory_allocated() / 2**30 if gpu else 0:.1f} GiB, recomputed {max(recomputed):.0%}"
+            f"peak {peak:.1f} GiB, recomputed {recomputed:.0%}"
         )
-        result = passes[-1].log_probs, gradients(trainer.model), speed
-        if self.arguments.profile and arm == "ours" and gpu:
+        result = passes[-1].log_probs, trainer.gradients(), speed
+        if self.arguments.profile and arm == "ours" and not self.arguments.cpu:
             profile(trainer, self.samples(size, seed=1))
         return result
 
@@ -224,7 +258,7 @@ class Case:
 
 def profile(trainer, samples):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        result = one_pass(trainer, samples)
+        result = trainer.one_pass(samples)
     kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)
     busy = sum(kernel.device_time_total for kernel in kernels) / 1000
     print(f"    {result.tokens} tokens: {result.seconds * 1000:.0f} ms, of which {busy:.0f} in kernels")
@@ -256,7 +290,7 @@ def attempt(name, function, *arguments):
         print(f"  {name}: not run: {error}")
     except Exception as error:
         traceback.print_exc(limit=-6)
-        print(f"  {name}: FAILED: {type(error).__name__}: {str(error)[:300]}")
+        print(f"  {name}: FAILED: {type(error).__name__}: {str(error)[-900:]}")
     gc.collect()
     with suppress(RuntimeError):  # After a fault on the GPU, every call to it raises.
         torch.cuda.empty_cache()
@@ -279,13 +313,14 @@ def parse():
     parser.add_argument("--rows", type=int, default=8, help="timed rows of each size")
     parser.add_argument("--memory", type=float, default=60, help="GiB that each arm may use")
     parser.add_argument("--hub-attention", action="store_true", help="let stock TRL download FlashAttention 3")
+    parser.add_argument("--unsloth", metavar="PYTHON", help="the interpreter of an environment that has it")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--parity", action="store_true", help="only check each family's gradients")
     parser.add_argument("--cpu", action="store_true", help="rehearse with tiny models; the speeds mean nothing")
     if parser.parse_args().parity:
         parser.set_defaults(ranks=[32, 0], arms=["ours", "ours-lean"])
     else:
-        parser.set_defaults(arms=["stock", "stock-keep", "ours", "liger", "liger-keep"])
+        parser.set_defaults(arms=["stock", "stock-keep", "ours", "liger", "liger-keep", "unsloth", "unsloth-keep"])
     arguments = parser.parse_args()
     if arguments.cpu != (os.environ.get("TRITON_INTERPRET") == "1"):
         parser.error("--cpu and TRITON_INTERPRET=1 go together")

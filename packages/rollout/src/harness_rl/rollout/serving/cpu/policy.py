@@ -22,7 +22,9 @@ from harness_rl.rollout.serving.wire import Json, RequestError
 def load_backend(folder: Path, dtype: str) -> tuple[Any, Backend]:
     fast = dtype == "float32" and is_plain_llama(AutoConfig.from_pretrained(folder))
     # The fast path computes in float32 from weights of whatever width they were saved in.
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if fast else getattr(torch, dtype))
+    # By default transformers needs the `kernels` package, which may fetch code from the Hub.
+    precision = "auto" if fast else getattr(torch, dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=precision, use_kernels=False)
     model.requires_grad_(False)
     return model, LlamaBackend(model) if fast else GeneralBackend(model)
 
