@@ -45,8 +45,8 @@ def show(folder, model):
         "lag": spread(rows, "sample/staleness_max"),
         "share of layers recomputed": spread(rows, "perf/recomputed_share"),
         "gap on the probe": spread(rows, "sync/probe_diff"),
-        "episodes an hour, played": round(sum(row.get("episode_count", 0) for row in timed) / hours),
-        "episodes an hour, trained on": round(sum(episode.step in steps for episode in trained) / hours),
+        "episodes an hour, played": hourly(sum(row.get("episode_count", 0) for row in timed), hours),
+        "episodes an hour, trained on": hourly(sum(episode.step in steps for episode in trained), hours),
         "model calls an episode": f"{fmean(e.model_calls for e in episodes):.1f}",
         "longest prompt": max(len(episode.turns[-1].prompt_ids) for episode in episodes if episode.turns),
         "pass rate": f"{fmean(episode.grade or 0 for episode in episodes):.0%}",
@@ -74,6 +74,10 @@ def show(folder, model):
     print(*(f"  {name}: {value}" for name, value in figures.items()), sep="\n")
     print(*(f"  {'ok    ' if met else 'FAILED'} {name}" for name, met in requirements.items()), sep="\n", flush=True)
     return all(requirements.values())
+
+
+def hourly(count, hours):
+    return round(count / hours) if hours else "not measured"
 
 
 def modified(path):
