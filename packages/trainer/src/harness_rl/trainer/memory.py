@@ -1,5 +1,6 @@
 """How much memory this process can still use."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,16 @@ def _container_room() -> int:
         return int((group / "memory.max").read_text()) - int(used["anon"])
     except (OSError, KeyError, ValueError):  # No such group, or its limit is "max".
         return psutil.virtual_memory().total
+
+
+def avoid_fragments() -> None:
+    """`activation_budget` counts what torch has cached as free, which holds only if the pieces can be joined.
+
+    Rows differ in length, so otherwise up to half of a card is soon in pieces that no tensor fits. The variable that
+    does the same would reach the policy server too. A user who sets it has made the choice.
+    """
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def activation_budget(parameters: list[torch.Tensor]) -> int:

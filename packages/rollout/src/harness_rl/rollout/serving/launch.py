@@ -23,6 +23,8 @@ _CUDA_GRAPHS = {
     "decode_cudagraph_capture_request_sizes": (1, 8, 16, 32, 64, 128, 256),
     "prefill_cudagraph_capture_token_sizes": (64, 128, 256, 512),
 }
+_MOST_SEQUENCES = 256
+_RECURRENT_STATE_GIB = 1 / 16  # More than one block of any Qwen3.5. A convolution's block is about 1 MiB.
 _QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -83,6 +85,7 @@ def vllm_launch(spec: ServerSpec) -> Launch:
         "default-chat-template-kwargs": json.dumps({"enable_thinking": policy.thinking}),
         "gpu-memory-utilization": spec.gpu_memory_share,
         "kv-cache-memory-bytes": spec.cache_gib and int(spec.cache_gib * 2**30),
+        "max-num-seqs": _most_sequences(spec),
         "compilation-config": json.dumps(_CUDA_GRAPHS),
     }
     switches = ["return-tokens-as-token-ids", "enable-auto-tool-choice", "enable-prefix-caching"]
@@ -111,6 +114,15 @@ def vllm_launch(spec: ServerSpec) -> Launch:
     options |= {name: size for name, size in sizes.items() if size > 1}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return [*vllm_command(), "serve", str(spec.folder), *flags, *(f"--{name}" for name in switches)], environment
+
+
+def _most_sequences(spec: ServerSpec) -> int | None:
+    """vLLM does not start if a model with recurrent layers has fewer blocks in its cache than it may have sequences."""
+    if not spec.cache_gib:
+        return None
+    if set(text_config(spec.folder).get("layer_types") or ()) <= {"full_attention", "sliding_attention", "conv"}:
+        return _MOST_SEQUENCES
+    return max(1, min(_MOST_SEQUENCES, int(spec.cache_gib / _RECURRENT_STATE_GIB)))
 
 
 def _device_names(gpus: list[int]) -> str:

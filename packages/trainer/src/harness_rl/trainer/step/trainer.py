@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from harness_rl.trainer import trl_internals
+from harness_rl.trainer.memory import avoid_fragments
 from harness_rl.trainer.step.model import choose_packed_pass, install_packed_pass, language_model
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class FastStep(Base):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        avoid_fragments()
         with trl_internals.accepting_any_device(language_model):
             super().__init__(*args, **kwargs)
         trl_internals.score_only_trained_tokens()
