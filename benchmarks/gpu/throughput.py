@@ -13,6 +13,7 @@ An arm is measured from the end of its first step to the end of the last step wi
   run the share of equal groups is a matter of chance, so compare it too. With `--break-ties` there are none.
 - TRL trains on all of a group and takes tasks in turn, so ours has `train_on=all` and `task_sampling=uniform`.
 - The learning rate is too small to change the policy, so that the arm with more steps does not play other episodes.
+  The doctor calls that critical, and the run goes on.
 
 vLLM and Triton compile into caches, which the first arm on a machine fills. Compare starts only when those are warm.
 """
