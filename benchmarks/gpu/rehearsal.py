@@ -16,7 +16,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
@@ -25,6 +25,7 @@ import pynvml
 import rehearsal_report
 
 from harness_rl.common.errors import HarnessRLError
+from harness_rl.common.storage import cache_dir
 from harness_rl.common.telemetry import switch_off_telemetry
 from harness_rl.rollout.records import read_metrics
 from harness_rl.rollout.serving import fetch_model
@@ -62,6 +63,18 @@ class Commands:
         if process.returncode != (130 if interrupt_when else 0):
             sys.exit(f"{phase} ended with exit code {process.returncode}")
         record.write_text(json.dumps({"seconds": time.monotonic() - began, "peak_gib": peak / 2**30}))
+
+
+@contextmanager
+def look_alike(folder, small):
+    """Variables for commands that are to use it. They get a cache of their own, or a real run would find its tasks."""
+    cache, programs = folder.resolve() / "cache", cache_dir() / "programs"
+    cache.mkdir(parents=True, exist_ok=True)
+    programs.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (cache / "programs").symlink_to(programs)
+    with serve_look_alike(**(SMALL_DATA if small else {})) as served:
+        yield served.env | {"HARNESS_RL_CACHE": str(cache)}
 
 
 def find_model(folder, environment, small):
@@ -109,8 +122,8 @@ def main():
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # under a shell's `&`, the trainer would ignore it
     met = True
-    with serve_look_alike(**(SMALL_DATA if arguments.small else {})) as served:
-        environment = os.environ | served.env
+    with look_alike(arguments.folder, arguments.small) as variables:
+        environment = os.environ | variables
         model = find_model(arguments.folder, environment, arguments.small)
         for sync in arguments.sync:
             commands = Commands(arguments.folder / sync, environment)

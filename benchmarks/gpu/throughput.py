@@ -263,8 +263,7 @@ def main():
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(HERE)]))
     with ExitStack() as stack:
         if arguments.case == "long":
-            size = rehearsal.SMALL_DATA if arguments.small else {}
-            environment |= stack.enter_context(rehearsal.serve_look_alike(**size)).env
+            environment |= stack.enter_context(rehearsal.look_alike(arguments.folder, arguments.small))
         settings = shared_settings(case, environment, arguments)
         measured = [measure(arm, case, settings, environment, arguments) for arm in arguments.arms]
     sys.exit(not all(measured))

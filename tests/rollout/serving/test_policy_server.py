@@ -1,5 +1,6 @@
 """Starting, watching and stopping a server."""
 
+import json
 import os
 import signal
 import socket
@@ -173,6 +174,19 @@ def test_vllms_flags(stand_in, gpus, model, monkeypatch, options, wanted, unwant
     assert not [line for line in lines if line.startswith("--") and (unwanted in line or "eager" in line)]
     assert "VLLM_LOGGING_LEVEL=INFO" in lines
     assert any(line.startswith("NCCL_HOSTID=") for line in lines) == options.get("shares_gpu", False)
+
+
+@pytest.mark.parametrize(
+    ("layers", "cache_gib", "most"),
+    [("conv", 0.7, 256), ("linear_attention", 0.7, 11), ("linear_attention", 40, 256), ("conv", None, None)],
+)
+def test_a_small_cache_gets_no_more_sequences_than_it_has_blocks(stand_in, model, layers, cache_gib, most):
+    (model / "config.json").write_text(json.dumps({"layer_types": [layers, "full_attention"]}))
+    server = stand_in(r"""printf '%s\n' "$@" """, cache_gib=cache_gib)
+    with pytest.raises(HarnessRLError):
+        server.wait()
+    flags = [line for line in server.log.read_text().splitlines() if line.startswith("--max-num-seqs")]
+    assert flags == [f"--max-num-seqs={most}"] * bool(most)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness_rl.common.errors import InputError
 from harness_rl.trainer.merge import export_merged, merged_weight, rounded_weight
-from harness_rl.trainer.merge.weights import model_weights
+from harness_rl.trainer.merge.weights import Weight, model_weights
 from support import models
 
 HALF = [torch.bfloat16, torch.float16]
@@ -120,6 +120,17 @@ def test_an_export_holds_the_bits_that_a_sync_sends(base, tmp_path):
     )
     for weight in model_weights(with_adapter(base, adapter, dtype="bfloat16")):
         assert torch.equal(exported.get_parameter(weight.name), weight.merged(torch.bfloat16, 7, "stochastic"))
+
+
+def test_an_export_merges_each_weight_on_one_thread(base, tmp_path, monkeypatch):
+    seen, merged, before = set(), Weight.merged, torch.get_num_threads()
+    monkeypatch.setattr(Weight, "merged", lambda *arguments: seen.add(torch.get_num_threads()) or merged(*arguments))
+    torch.set_num_threads(3)
+    try:
+        export_merged(base, models.random_adapter(base, tmp_path / "adapter"), tmp_path / "out", seed=0)
+        assert (seen, torch.get_num_threads()) == ({1}, 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -137,3 +137,15 @@ def test_trained_weights_are_held_in_float32(tmp_path):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(InputError, match=tmp_path.name):
         load_model(tmp_path, dtype="float32", device="cpu")
+
+
+@pytest.mark.parametrize(("users", "asked"), [(None, ["expandable_segments:True"]), ("max_split_size_mb:512", [])])
+def test_the_allocator_may_join_its_pieces_unless_the_user_has_set_it(tmp_path, monkeypatch, users, asked):
+    settings, real = [], torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda text: settings.append(text) or real(text))
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    if users:
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", users)
+    rows.build_trainer(Trainer, policy(tmp_path), models.tiny_tokenizer(), tmp_path)
+    assert settings == asked

@@ -1,12 +1,17 @@
 """Writing a base model with its adapter merged in, as an ordinary transformers folder."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from harness_rl.common.errors import InputError
 from harness_rl.trainer.merge.rounding import Rounding
+
+if TYPE_CHECKING:
+    from harness_rl.trainer.merge.weights import Weight
 
 
 def export_merged(
@@ -52,9 +57,7 @@ def export_merged(
     loaded = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     if strays := sorted(name for name in saved ^ set(loaded) if ".lora_" in name):
         raise InputError(f"the adapter in {adapter_dir} does not fit {base}: only one of them has {strays[0]}")
-    for weight in weights:
-        if weight.adapter:
-            weight.tensor.data = weight.merged(weight.tensor.dtype, seed, rounding)
+    _merge_in_place([weight for weight in weights if weight.adapter], seed, rounding)
 
     try:
         dest.parent.mkdir(parents=True, exist_ok=True)
@@ -66,3 +69,20 @@ def export_merged(
     except OSError as error:
         raise InputError(f"cannot write {dest}: {error}") from error
     return dest
+
+
+def _merge_in_place(weights: list["Weight"], seed: int, rounding: Rounding) -> None:
+    """Each thread takes whole weights. torch's own wait for each other after every operation, and on a busy machine
+    that takes many times as long as the work.
+    """
+
+    def merge(weight: "Weight") -> None:
+        weight.tensor.data = weight.merged(weight.tensor.dtype, seed, rounding)
+
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        list(pool.map(merge, weights))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
