@@ -146,7 +146,7 @@ def test_a_job_does_not_end_well_until_its_last_checkpoint_is_on_the_hub(job_of,
 
 def test_the_documented_image_has_the_workspace_and_no_secret(checkout, tmp_path):
     (image := tmp_path / "image").mkdir()
-    for line in re.findall(r"^COPY (.+)", (PROJECT / "docs/scale.md").read_text(), re.MULTILINE):
+    for line in re.findall(r"^COPY (.+)", (PROJECT / "docs/gpu.md").read_text(), re.MULTILINE):
         *sources, target = line.split()
         subprocess.run(["cp", "-r", *sources, image / target], check=True)
     assert not list(image.rglob(".env"))

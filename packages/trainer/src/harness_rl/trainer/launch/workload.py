@@ -1,4 +1,4 @@
-"""How long a job's work takes, and who pays for it. docs/scale.md gives the assumptions."""
+"""How long a job's work takes, and who pays for it. docs/gpu.md gives the assumptions."""
 
 import math
 import re
