@@ -85,6 +85,8 @@ async def test_a_server_without_token_ids_is_sent_nothing_unusual(task):
         (DONE, "finished"),
         (Reply("The answer is", finish_reason="length"), "cut_off"),
         (Reply('<tool_call>{"name": "bash", "argum'), "unparsed_call"),
+        (Reply('{"name": "bash", "parameters": {"command": "grep \\d"}}'), "unparsed_call"),
+        (Reply('{"name": "Ada", "rows": 3}'), "finished"),
     ],
 )
 async def test_no_answer_is_a_zero(task, reply, ending):

@@ -3,6 +3,7 @@
 Masks and counts come from the capture alone. The harness's own log lies in the sandbox, where the agent can edit it.
 """
 
+import re
 from typing import Any
 
 from openenv.core.harness.capture import TurnNode
@@ -13,7 +14,10 @@ from harness_rl.rollout.capture.requests import storable
 from harness_rl.rollout.capture.tool_output import text_of
 from harness_rl.rollout.episode import Ending, Turn
 
-_CALL_MARKUP = ("<tool_call", "<|tool_call", "</tool_call")
+# Llama writes a call as bare JSON, with or without its tag.
+_CALL_MARKUP = re.compile(
+    r'<[|/]?tool_call|<function=|<\|python_tag\|>|\[TOOL_CALLS]|\{\s*"name":\s*"\w+",\s*"(parameters|arguments)"'
+)
 
 
 class CorruptCaptureError(Exception):
@@ -69,7 +73,7 @@ def _ending(link: EngineLink, last: TurnNode | None, may_end_with_a_call: bool) 
         return "rejected", link.rejection
     if last and last.finish_reason == "length":
         return "cut_off", None
-    if not message.get("tool_calls") and any(markup in text_of(message) for markup in _CALL_MARKUP):
+    if not message.get("tool_calls") and _CALL_MARKUP.search(text_of(message)):
         return "unparsed_call", None
     if link.crash:
         return "harness_crashed", link.crash
