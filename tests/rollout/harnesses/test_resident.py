@@ -4,8 +4,11 @@ import asyncio
 import re
 import stat
 import tempfile
+import time
 from contextlib import asynccontextmanager
 from pathlib import Path
+
+import psutil
 
 from harness_rl.rollout import EpisodeRunner, EpisodeSettings
 from harness_rl.rollout.testing import Reply, ScriptedEngine, play_commands
@@ -82,6 +85,27 @@ async def test_episodes_at_once_each_get_their_own_commands(tmp_path):
         engine.script = script
         episodes = await asyncio.gather(*map(runner.run, tasks))
     assert [tool_results(episode)[1] for episode in episodes] == ["one\n", "two\n"]
+
+
+async def test_it_is_paused_only_while_the_model_samples(tmp_path):
+    solve, seen = play_commands([SOLVE]), []
+
+    def paused():
+        (server,) = servers()
+        return server.status() == psutil.STATUS_STOPPED
+
+    def script(request):
+        deadline = time.monotonic() + 10
+        while not paused() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append(paused())
+        return solve(request)
+
+    async with running() as (engine, runner):
+        engine.script = script
+        assert (await runner.run(answer_task(tmp_path / "task"))).grade == 1
+        assert seen == [True, True]
+        assert not paused()
 
 
 async def test_one_that_died_or_was_cut_short_is_replaced(tmp_path):

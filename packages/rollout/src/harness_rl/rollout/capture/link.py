@@ -7,6 +7,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -68,6 +69,8 @@ class EngineLink:
         self.crash: str | None = None
         """The harness's last words, if it ended with an error."""
         self.first_call_at: float | None = None
+        self.while_sampling: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered for as long as the harness only waits for the model."""
         self.before_reply: Callable[[Json], Awaitable[None]] | None = None
         """Given each of the model's messages before the harness is."""
         self.in_side_call = False
@@ -153,7 +156,8 @@ class EngineLink:
             body["kv_transfer_params"] = {"prompt_token_ids": prompt_ids}
             if (before := conversation.after) and self.replies and self.replies[-1].routed_experts:
                 body["routed_experts_prompt_start"] = len(before.prompt_ids) + len(before.sampled_ids) - 1
-        answer = await self._sample(body)
+        with self.while_sampling():
+            answer = await self._sample(body)
         try:
             payload = normalize_response(json.loads(answer.text))
             choice = payload["choices"][0]

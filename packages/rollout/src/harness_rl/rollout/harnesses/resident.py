@@ -45,7 +45,7 @@ class Resident:
         workdir = inside(((await sandbox.exec("pwd")).stdout or "/").removesuffix("\n"))
         self.server.add_folder(workdir, keep=True)  # OpenCode keeps what it has learned of a working directory
         commands = _Commands(self.server, sandbox, workdir)
-        access.link.before_reply = commands.expect
+        access.link.before_reply, access.link.while_sampling = commands.expect, self.server.paused
         async with commands.relayed():
             session = asyncio.create_task(self._session(instruction, workdir, commands))
             try:

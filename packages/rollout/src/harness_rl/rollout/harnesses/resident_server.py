@@ -6,10 +6,14 @@ All that an episode can do to its files is add empty folders outside the server'
 import errno
 import json
 import secrets
-from contextlib import suppress
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
+
+import psutil
 
 from harness_rl.rollout.harnesses import opencode
 from harness_rl.rollout.play.capacity import harness_programs
@@ -47,6 +51,7 @@ class ResidentServer:
         self._layout = Layout({inside(place): Path(path) for place, path in harness_programs(settings).items()})
         self._machine = Machine(Image(), self._layout, _LIMITS, cpus=1, model_socket=str(proxy_socket), model_port=port)
         self._added: list[Path] = []
+        self._process: psutil.Process | None = None
 
     @property
     def socket(self) -> Path:
@@ -74,6 +79,26 @@ class ResidentServer:
         started = await self._machine.run(_SERVE, None, opencode.ENVIRONMENT, None)
         if started.code:
             raise SandboxError(f"OpenCode's server did not start: {started.stdout}")
+        self._process = next(filter(self._is_server, psutil.Process().children(recursive=True)), None)
+
+    def _is_server(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error, OSError):
+            return process.name() == "opencode" and self._on_host(_LOG).samefile(f"/proc/{process.pid}/fd/1")
+        return False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Its runtime collects garbage on a timer that no setting stops, so even waiting would cost CPU time."""
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._process:
+            with suppress(psutil.Error):  # it has ended, which the request under way will report
+                self._process.send_signal(number)
 
     async def remove(self) -> None:
         await self._machine.remove()
