@@ -23,7 +23,6 @@ EXAMPLES = 64
 ROOM = ["max_model_calls=6"]
 # The bonus shows best where every episode is right, and the contrast sampler passes those tasks over.
 RL = ["task_sampling=uniform", "steps=24", "learning_rate=5e-5", "schedule=linear", "row_tokens=1024"]
-RL += ["minutes=none", "train_on=all", "group_size=8", "groups_per_step=none"]
 ARMS = {
     "control": ["reward=correctness"],
     "bonus": ["reward_options.weight=0.9", "reward_options.budget=3"],

@@ -28,7 +28,7 @@ if __name__ == "__main__":
     switch_off_telemetry()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--recipe", default="starter")
+    parser.add_argument("--recipe", default="starter-short")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--set", dest="settings", action="append", default=[], help="for every run")
     parser.add_argument("--split", choices=["test", "validation"], default="test")

@@ -56,7 +56,6 @@ harness = "opencode"
 context_length = 4096
 max_model_calls = 2
 steps = 1
-train_on = "all"
 group_size = 4
 groups_per_step = 1
 in_flight = 2

@@ -21,8 +21,6 @@ SMALL = {
     "max_output_tokens": 8,
     "max_model_calls": 1,
     "group_size": 4,
-    "groups_per_step": "none",
-    "train_on": "all",
     "in_flight": 4,
     "max_staleness": 1,
     "tasks.train": "tasks",

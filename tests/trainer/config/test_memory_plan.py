@@ -51,9 +51,9 @@ def test_each_default_recipe_fits_the_smallest_card_that_gets_it(models, cards, 
 
 def test_an_old_card_or_the_cpu_engine_gets_the_starter(cards):
     cards(16, capability="7.5")
-    assert make_plan(None, [], None).recipe.name == "starter"
+    assert make_plan(None, [], None).recipe.name == "starter-short"
     cards(24)
-    assert make_plan(None, ["engine=cpu"], None).recipe.name == "starter"
+    assert make_plan(None, ["engine=cpu"], None).recipe.name == "starter-short"
 
 
 def test_the_split_of_one_card_follows_the_plan_unless_it_is_set(models, cards):

@@ -163,8 +163,8 @@ def test_a_run_goes_on_with_more_steps_but_not_with_another_model_or_changed_tas
 @pytest.mark.parametrize(
     ("gpus", "name", "sync", "server_gpus"),
     [
-        ([], "starter", "adapter", None),
-        ([4], "starter", "adapter", None),
+        ([], "starter-short", "adapter", None),
+        ([4], "starter-short", "adapter", None),
         ([12], "starter-gpu", "adapter", None),
         ([24], "lfm-small", "adapter", None),
         ([80], "lfm", "adapter", None),

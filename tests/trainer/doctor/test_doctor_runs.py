@@ -288,15 +288,14 @@ def test_bounds_are_wilsons(hits, total):
 
 
 def test_a_few_hard_tasks_in_a_row_are_not_a_fall():
-    """The first steps of a real run, whose pass rate was back at 50% two steps later."""
+    """The first steps of a default run, whose pass rate was back at 50% two steps later."""
     played = [(29, 16, 0.31), (19, 32, 0.69), (13, 8, 0.88), (7, 10, 0.25), (13, 16, 0), (31, 35, 0.12)]
-    recipe = load_recipe("starter", ["group_size=8"])
 
     def findings(times):
         steps = [
             {"step": step, "episode_count": times * count, "pass_rate_weight": weight, "pass_rate": rate}
             for step, (count, weight, rate) in enumerate(played, 1)
         ]
-        return {finding.id for finding in step_checks.check_steps(recipe, steps, "cpu")}
+        return {finding.id for finding in step_checks.check_steps(load_recipe("starter"), steps, "cpu")}
 
     assert "getting_worse" in findings(3) - findings(1)

@@ -45,7 +45,7 @@ def train(
     Parameters
     ----------
     recipe
-        A recipe's name or a TOML file. The default is the largest that the GPUs can hold, and starter without one.
+        A recipe's name or a TOML file. The default is the largest that the GPUs hold, and starter-short without one.
     steps
         Optimizer steps in all. A larger number continues the run in --out.
     out

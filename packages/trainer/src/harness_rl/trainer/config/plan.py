@@ -98,13 +98,13 @@ def as_toml(recipe: Recipe) -> str:
 def _default_recipe(overrides: Sequence[str]) -> str:
     gpus = gpu_memory()
     if not gpus:
-        name, why = "starter", "there is no NVIDIA GPU"
+        name, why = "starter-short", "there is no NVIDIA GPU"
     elif {"engine": "cpu"} in (parse_assignment(override, Recipe) for override in overrides):
-        name, why = "starter", "engine is cpu"
+        name, why = "starter-short", "engine is cpu"
     elif not gpus_have_bfloat16():
-        name, why = "starter", "vLLM needs an Ampere GPU or a newer one"
+        name, why = "starter-short", "vLLM needs an Ampere GPU or a newer one"
     else:
-        name = next((name for name, gib in DEFAULT_RECIPES.items() if min(gpus[:2]) >= gib), "starter")
+        name = next((name for name, gib in DEFAULT_RECIPES.items() if min(gpus[:2]) >= gib), "starter-short")
         why = f"it is the largest that fits {len(gpus)} GPU(s) of {min(gpus[:2]):.0f} GiB"
     say(f"Recipe {name}, since {why}. Choose another with --recipe.")
     return name
