@@ -37,24 +37,33 @@ SMALL_DATA = {"train": 40, "validation": 8, "test": 8, "tables": 4, "large_mb": 
 HERE = Path(__file__).parent
 
 
+def program(name):
+    return shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def first_card():
+    """None without an NVIDIA driver."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return pynvml.nvmlDeviceGetHandleByIndex(0)
+    return None
+
+
 class Commands:
     """Runs each command once, and keeps its output, its seconds and the card's peak memory in `folder`."""
 
     def __init__(self, folder, environment):
-        self.folder, self._environment, self._card = folder, environment, None
+        self.folder, self._environment, self._card = folder, environment, first_card()
         folder.mkdir(parents=True, exist_ok=True)
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            self._card = pynvml.nvmlDeviceGetHandleByIndex(0)
 
     def run(self, phase, *command, interrupt_when=None):
         if (record := self.folder / f"{phase}.json").exists():
             return
         print(f"{self.folder.name}, {phase}: {' '.join(map(str, command))}", flush=True)
-        program = shutil.which(command[0], path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+        words = [program(command[0]), *map(str, command[1:])]
         began, peak, interrupted = time.monotonic(), 0, False
         with (self.folder / f"{phase}.out").open("w") as output:
-            process = subprocess.Popen([program, *map(str, command[1:])], stdout=output, env=self._environment)
+            process = subprocess.Popen(words, stdout=output, env=self._environment)
             while process.poll() is None:
                 time.sleep(0.25)
                 peak = max(peak, pynvml.nvmlDeviceGetMemoryInfo(self._card).used if self._card else 0)

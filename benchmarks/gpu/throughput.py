@@ -84,11 +84,8 @@ class Load:
     """The busy shares of the card and of the cores, with the number of steps that had ended at each reading."""
 
     def __init__(self):
-        self._cores, self._card, self._readings, self.name = CoreWatch(), None, [], "no GPU"
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            self._card = pynvml.nvmlDeviceGetHandleByIndex(0)
-            self.name = pynvml.nvmlDeviceGetName(self._card)
+        self._cores, self._card, self._readings = CoreWatch(), rehearsal.first_card(), []
+        self.name = pynvml.nvmlDeviceGetName(self._card) if self._card else "no GPU"
 
     def read(self, steps):
         card = pynvml.nvmlDeviceGetUtilizationRates(self._card).gpu / 100 if self._card else None
@@ -97,10 +94,6 @@ class Load:
     def mean(self, part, last_step):
         shares = [each[part] for each in self._readings if 1 <= each["steps"] < last_step and each[part] is not None]
         return fmean(shares) if shares else None
-
-
-def program(name):
-    return shutil.which(name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
 def stop(process, gently):
@@ -178,7 +171,8 @@ def measure(arm, case, settings, environment, arguments):
     run.with_suffix(".json").unlink(missing_ok=True)
     stock = [sys.executable, HERE / "stock.py", *["--checkpointing"] * case.checkpointing]
     changes = [f"--set={each}" for each in (*settings, f"minutes={arguments.limit / 60}")]
-    command = [*([program("trainer")] if arm == "ours" else stock), "--recipe", case.recipe, "--out", run, *changes]
+    start = [rehearsal.program("trainer")] if arm == "ours" else stock
+    command = [*start, "--recipe", case.recipe, "--out", run, *changes]
     print(f"\n{arm}:", *command)
     load, process = Load(), psutil.Popen(command, env=environment, stdin=subprocess.DEVNULL)
     try:
