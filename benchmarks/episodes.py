@@ -1,8 +1,9 @@
 """What an episode costs against a scripted engine, beside OpenEnv's `run_rollout` on the same sandbox.
 
-    uv run python benchmarks/episodes.py [--long]
+    uv run python benchmarks/episodes.py [--long | --most]
 
 Each episode solves a starter task with one command, or with `--long` first runs 30 that print 1,000 bytes each.
+`--most` gives the most episodes a second of this machine, once every episode in flight has its harness running.
 CPU time is the whole machine's, so keep it otherwise idle.
 The baseline is Harbor's OpenCode agent, changed only as far as it must be to run offline with the lean profile.
 """
@@ -16,6 +17,8 @@ import tempfile
 import time
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +44,7 @@ from openenv.harbor import rollout
 OFFLINE = {name: "1" for name in opencode.ENVIRONMENT if name.startswith(("OPENCODE_DISABLE_", "OPENCODE_PURE"))}
 PROXY_URL = "http://127.0.0.1:8000"
 LONG = {"max_model_calls": 32, "context_length": 65536}
+STEADY_SECONDS = 15
 
 
 def busy_seconds():
@@ -62,11 +66,11 @@ async def measure(name, play, count, in_flight):
     print(f"{name}, {count} episodes, {in_flight} in flight: {cpu / count:.2f} CPU-s each, {count / wall:.2f} a second")
 
 
-async def ours(name, task, engine, *size, processes=0, **settings):
+async def ours(name, task, engine, *size, **settings):
     async def play():
         return (await runner.run(task)).grade
 
-    async with EpisodeRunner(EpisodeSettings(retries=0, **settings), engine.url, processes=processes) as runner:
+    async with EpisodeRunner(EpisodeSettings(retries=0, **settings), engine.url) as runner:
         await measure(f"ours, {name}", play, *size)
 
 
@@ -129,12 +133,36 @@ async def short_episodes(task, folder):
         await ours("opencode kept running", task, engine, 80, 4)
         await ours("shell", task, engine, 80, 8, harness="shell")
         await ours("shell", task, engine, 200, 200, harness="shell")
-        for harness in ("opencode", "shell"):
-            settings = EpisodeSettings(harness=harness)
+
+
+async def most_episodes(task, _):
+    """With the processes of training and evaluation, and then in this process alone."""
+    with ScriptedEngine(play_commands(solution_commands(task))) as engine:
+        for spread, harness in product((True, False), ("shell", "opencode")):
+            settings = EpisodeSettings(harness=harness, retries=0)
             in_flight = default_concurrency(settings)
-            for count in (0, default_processes(settings, in_flight)):
-                name = f"{harness} in {count} further processes"
-                await ours(name, task, engine, 10 * in_flight, in_flight, processes=count, harness=harness)
+            processes = default_processes(settings, in_flight) if spread else 0
+            async with EpisodeRunner(settings, engine.url, processes=processes) as runner:
+                rate, cpu = await steady_rate(partial(runner.run, task), in_flight)
+            place = f"{processes} further processes, {in_flight} in flight"
+            print(f"{harness}, {place}: {cpu:.2f} CPU-s each, {rate:.2f} a second", flush=True)
+
+
+async def steady_rate(play, in_flight):
+    """Episodes a second, and CPU-seconds for each. Each worker's first episode is not timed."""
+    ended, warm = [], asyncio.Barrier(in_flight)
+
+    async def worker():
+        assert (await play()).grade == 1
+        await warm.wait()
+        began, cpu = time.monotonic(), busy_seconds()
+        while time.monotonic() < began + STEADY_SECONDS:
+            ended.append((await play()).grade)
+        return began, cpu
+
+    began, cpu = min(await asyncio.gather(*(worker() for _ in range(in_flight))))
+    assert set(ended) == {1}
+    return len(ended) / (time.monotonic() - began), (busy_seconds() - cpu) / len(ended)
 
 
 async def long_episodes(task, folder):
@@ -168,7 +196,9 @@ if __name__ == "__main__":
     switch_off_telemetry()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--long", action="store_true", help="play episodes of 32 turns, and give the size of one")
-    benchmark = long_episodes if parser.parse_args().long else short_episodes
+    parser.add_argument("--most", action="store_true", help="use the whole machine")
+    arguments = parser.parse_args()
+    benchmark = long_episodes if arguments.long else most_episodes if arguments.most else short_episodes
     task = next(task for task in load_tasks("starter:train").tasks if not task.metadata["needs_look"])
     with tempfile.TemporaryDirectory() as name:
         asyncio.run(benchmark(task, Path(name)))

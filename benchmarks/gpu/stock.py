@@ -32,6 +32,7 @@ from types import SimpleNamespace
 
 import httpx
 
+from harness_rl.common.telemetry import switch_off_telemetry
 from harness_rl.rollout import prepare
 from harness_rl.rollout.serving.process import free_port
 from harness_rl.sandbox_prep import load_tasks
@@ -84,5 +85,6 @@ def main():
 
 
 if __name__ == "__main__":
+    switch_off_telemetry()
     with suppress(KeyboardInterrupt):
         main()

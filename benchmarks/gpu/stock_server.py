@@ -17,6 +17,7 @@ from openenv.harbor.environment import HarborEnvironment
 from openenv.harbor.models import HarborState
 from openenv.harbor.serving import HarborService
 
+from harness_rl.common.telemetry import switch_off_telemetry
 from harness_rl.rollout import EpisodeSettings
 from harness_rl.sandbox_prep.local.scratch import Scratch
 
@@ -43,4 +44,5 @@ def serve(settings, port, datasets):
 
 
 if __name__ == "__main__":
+    switch_off_telemetry()
     serve(EpisodeSettings(**json.loads(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from harness_rl.common.errors import HarnessRLError, InputError
+from harness_rl.common.storage import cache_dir
 from harness_rl.rollout.serving import PolicyServer, check_policy_settings, fetch_model, gpu_memory, resolve_engine
 from harness_rl.rollout.settings import PolicySettings
 from support.models import random_adapter, tiny_llama
@@ -166,13 +167,14 @@ time.sleep(600)
 def test_vllms_flags(stand_in, gpus, model, monkeypatch, options, wanted, unwanted):
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")  # as importing TRL does
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    server = stand_in(r"""printf '%s\n' "$@"; env | grep -E '^(CUDA|VLLM|NCCL)_' """, **options)
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    server = stand_in(r"""printf '%s\n' "$@"; env | grep -E '^(CUDA|VLLM|NCCL|TRITON)_' """, **options)
     with pytest.raises(HarnessRLError):
         server.wait()
     lines = server.log.read_text().splitlines()
     assert {*wanted, "--host=127.0.0.1", "--enable-prefix-caching", "VLLM_NO_USAGE_STATS=1"} <= set(lines)
     assert not [line for line in lines if line.startswith("--") and (unwanted in line or "eager" in line)]
-    assert "VLLM_LOGGING_LEVEL=INFO" in lines
+    assert {"VLLM_LOGGING_LEVEL=INFO", f"TRITON_CACHE_DIR={cache_dir() / 'triton'}"} <= set(lines)
     assert any(line.startswith("NCCL_HOSTID=") for line in lines) == options.get("shares_gpu", False)
 
 

@@ -10,7 +10,6 @@ from transformers import PreTrainedModel, set_seed
 
 from harness_rl.trainer.config.recipe import Lora, Recipe
 from harness_rl.trainer.model_class import model_class
-from harness_rl.trainer.step import load_model
 
 
 def training_device() -> torch.device:
@@ -30,6 +29,8 @@ def load_policy(recipe: Recipe, base: Path, checkpoint: Path | None = None) -> A
 
 
 def load_base(folder: Path, recipe: Recipe, adapter: Path | None) -> PreTrainedModel:
+    from harness_rl.trainer.step import load_model  # with TRL and vLLM, which the checks need not wait for
+
     dtype = getattr(torch, recipe.dtype)
     return load_model(folder, dtype=dtype, device=training_device(), auto_class=model_class(folder, adapter))
 

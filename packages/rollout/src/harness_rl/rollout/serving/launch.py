@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from harness_rl.common.cores import usable_cores
 from harness_rl.common.errors import InputError
 from harness_rl.common.formats import read_object
+from harness_rl.common.storage import cache_dir
 from harness_rl.rollout.serving.engines import VLLM_VARIABLE, gpu_memory, vllm_command
 from harness_rl.rollout.serving.families import expert_count, text_config
 from harness_rl.rollout.settings import PolicySettings
@@ -64,6 +65,9 @@ def vllm_launch(spec: ServerSpec) -> Launch:
     environment["VLLM_ENFORCE_STRICT_TOOL_CALLING"] = "0"
     # vLLM compiles kernels with the `ninja` beside this Python, which is not on PATH unless the venv is active.
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    # Left alone, vLLM keeps Triton's kernels in one place when it compiles a model and looks in another when it loads
+    # one, and shares none between settings. Those for adapters take half a minute to compile.
+    environment["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR") or str(cache_dir() / "triton")
     # Importing TRL sets this to ERROR for the whole process, which would leave the server's log without its progress.
     environment["VLLM_LOGGING_LEVEL"] = "DEBUG" if os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG" else "INFO"
     if environment["VLLM_LOGGING_LEVEL"] != "DEBUG" and not os.environ.get("VLLM_LOGGING_CONFIG_PATH"):
