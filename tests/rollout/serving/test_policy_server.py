@@ -175,6 +175,7 @@ def test_vllms_flags(stand_in, gpus, model, monkeypatch, options, wanted, unwant
     assert {*wanted, "--host=127.0.0.1", "--enable-prefix-caching", "VLLM_NO_USAGE_STATS=1"} <= set(lines)
     assert not [line for line in lines if line.startswith("--") and (unwanted in line or "eager" in line)]
     assert {"VLLM_LOGGING_LEVEL=INFO", f"TRITON_CACHE_DIR={cache_dir() / 'triton'}"} <= set(lines)
+    assert ("VLLM_WORKER_MULTIPROC_METHOD=fork" in lines) == ("sync" not in options)
     assert any(line.startswith("NCCL_HOSTID=") for line in lines) == options.get("shares_gpu", False)
 
 

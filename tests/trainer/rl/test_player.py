@@ -70,6 +70,14 @@ def test_episodes_played_aside_go_first_and_never_reach_the_scheduler(tmp_path):
     assert f"episodes {runner.started - 5} " in supervisor.status_line() and ended.empty()
 
 
+def test_each_episode_keeps_its_own_adapter(tmp_path):
+    playing, _, _ = parts(tmp_path)
+    earlier, later = playing._policy(), playing._policy()
+    assert asyncio.run(earlier()) == ("policy", 1)
+    playing._scheduler.publish("policy-v2", 2)
+    assert [asyncio.run(ask()) for ask in (later, earlier)] == [("policy-v2", 2), ("policy", 1)]
+
+
 def test_a_restarted_server_is_asked_nothing_until_it_has_the_weights(tmp_path):
     playing, runner, supervisor = parts(tmp_path, Mock(alive=lambda: False), in_flight=4)
 

@@ -163,3 +163,28 @@ def test_a_resume_sets_aside_the_episodes_of_groups_that_it_plays_again(tmp_path
         sorted(int(path.name[:6]) for path in place.glob("*.json")) for place in (tmp_path, tmp_path / "superseded")
     ]
     assert found == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("max_staleness", "name", "versions"),
+    [
+        (4, "policy-v{}", [1, 1, 1, 4, 4, 4, 7]),
+        (2, "policy-v{}", [1, 1, 3, 3, 5, 5, 7]),
+        (1, "policy-v{}", [1, 2, 3, 4, 5, 6, 7]),
+        (4, "merged", [1, 2, 3, 4, 5, 6, 7]),
+    ],
+)
+def test_an_episode_keeps_its_adapter_only_while_the_server_is_sure_to_have_it(max_staleness, name, versions):
+    scheduler, served = scheduler_for(recipe_with(max_staleness=max_staleness)), [None]
+    for version in range(1, 8):
+        scheduler.publish(name.format(version), version)
+        served.append(scheduler.policy_after(served[-1]))
+    assert served[1:] == [(name.format(version), version) for version in versions]
+
+
+def test_episodes_go_over_to_the_newest_adapter_when_the_trainer_waits_for_its_tokens():
+    scheduler = scheduler_for(recipe_with())
+    scheduler.publish("policy-v2", 2)
+    assert scheduler.policy_after(("policy-v1", 1)) == ("policy-v1", 1)
+    assert scheduler.take(with_fresh=True) is None
+    assert scheduler.policy_after(("policy-v1", 1)) == ("policy-v2", 2)

@@ -112,6 +112,9 @@ def vllm_launch(spec: ServerSpec) -> Launch:
     if spec.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = _device_names(spec.gpus)
     gpus = len(spec.gpus) if spec.gpus else spec.tensor_parallel
+    # Forking is the default of vLLM's library, which spawns where that is unsafe. It saves importing everything twice.
+    if gpus == 1 and spec.sync == "adapter":
+        environment["VLLM_WORKER_MULTIPROC_METHOD"] = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     # A loaded adapter would reach only one data-parallel replica.
     shared = spec.tensor_parallel if spec.sync == "merged" else gpus
     sizes = {"tensor-parallel-size": shared, "data-parallel-size": gpus // shared}

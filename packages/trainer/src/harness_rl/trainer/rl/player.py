@@ -8,7 +8,7 @@ import sys
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Self
@@ -102,7 +102,7 @@ class Player:
 
     async def _run(self, task: Task, harness: str) -> Episode | None:
         try:
-            episode = await self._runner.run(task, self._policy, harness)
+            episode = await self._runner.run(task, self._policy(), harness)
         except HarnessRLError:
             raise
         except Exception as error:
@@ -115,11 +115,18 @@ class Player:
         self._failures.check()
         return episode
 
-    async def _policy(self) -> tuple[str, int]:
-        """Asked before each call of the model. A restarted server must serve nobody until it has the weights again."""
-        while self._supervisor.restarting:
-            await asyncio.sleep(_POLL_SECONDS)
-        return self._scheduler.policy
+    def _policy(self) -> Callable[[], Awaitable[tuple[str, int]]]:
+        """What one episode asks before each call of the model."""
+        last: tuple[str, int] | None = None
+
+        async def policy() -> tuple[str, int]:
+            nonlocal last
+            while self._supervisor.restarting:  # the server must serve nobody until it has the weights again
+                await asyncio.sleep(_POLL_SECONDS)
+            last = self._scheduler.policy_after(last)
+            return last
+
+        return policy
 
     async def _score(self, episode: Episode) -> None:
         scoring = asyncio.wrap_future(_on_a_thread(self._reward, episode))

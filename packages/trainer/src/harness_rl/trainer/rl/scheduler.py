@@ -75,6 +75,16 @@ class Scheduler:
             return bool(self._training or self._next_step) or enough
         return bool(self._next_step)
 
+    def policy_after(self, last: tuple[str, int] | None) -> tuple[str, int]:
+        """For an episode's next call. It keeps a recent adapter, since a new one must read the whole prompt again.
+
+        Half of `max_staleness` leaves the call time to end before the server drops that adapter.
+        """
+        name, version = newest = self.policy
+        if last is None or last[0] == name or self._wants_fresh:  # merged weights have one name, and no older version
+            return newest
+        return last if version - last[1] <= self._recipe.max_staleness // 2 else newest
+
     def end_episode(self, group: Group, episode: Episode) -> None:
         with self._lock:
             episode.group, episode.task_set = group.draw.position, group.draw.task_set
