@@ -1,0 +1,107 @@
+"""Does the analyst recipe make a better agent? Three seeds and their controls, through the real commands, on one GPU.
+
+    uv run python benchmarks/learning/analyst.py runs/analyst
+
+Each seed has its own warm start, and is evaluated sampled and greedily. The other arms begin at the first seed's warm
+start, and are evaluated greedily. `taught` and `untaught` are a quarter as long, and the teacher is the first seed's
+last policy. Runs take turns on one server, so each has the machine to itself. The same command goes on where it ended.
+Choose settings with `--split validation`.
+"""
+
+import argparse
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from commands import run
+
+from harness_rl.common.telemetry import switch_off_telemetry
+from harness_rl.rollout import default_concurrency
+from harness_rl.rollout.records import RunRecord, list_checkpoints, read_metrics
+from harness_rl.trainer.config.plan import make_plan
+from harness_rl.trainer.policy_server import policy_server
+
+SEEDS = {f"seed-{seed}": seed for seed in (1, 2, 3)}
+FIRST = "seed-1"
+ARMS = (*SEEDS, "no-bonus", "random", "taught", "untaught")
+COMPARISONS = [("no-bonus", FIRST), ("start", "random"), ("untaught", "taught")]
+AT_ONCE = 3
+"""Warm starts or evaluations. One alone leaves the machine idle while it starts."""
+
+
+class Experiment:
+    def __init__(self, arguments):
+        self.out, self.settings, self.split, self.n = arguments.out, arguments.settings, arguments.split, arguments.n
+        # The server is sized for the adapters and the episodes of several evaluations.
+        plan = make_plan("analyst", [*self.settings, "max_staleness=6", "in_flight=128"], self.out / "server")
+        self.recipe, self.server = plan.recipe, policy_server(plan)
+
+    def trainer(self, arm, *settings, command=()):
+        changes = [f"--set={each}" for each in (*self.settings, f"seed={SEEDS.get(arm, 1)}", *settings)]
+        run("trainer", *command, "--recipe", "analyst", "--out", self.out / arm, *changes)
+
+    def warm_start(self, arm):
+        if arm in SEEDS and not list_checkpoints(self.out / arm):
+            self.trainer(arm, command=["sft"])
+
+    def changes(self, arm):
+        if arm in SEEDS:
+            return []
+        first, short = list_checkpoints((self.out / FIRST).resolve()), max(1, self.recipe.steps // 4)
+        own = {
+            "no-bonus": ["reward_options.weight=0"],
+            "random": ["reward=chance:reward", "on_collapse=continue"],
+            "taught": [f"steps={short}", f"teacher={first[max(first)]}"],
+            "untaught": [f"steps={short}"],
+        }
+        return [f"start_from={first[0]}", "warm_start.examples=0", "warm_start.source=none", *own[arm]]
+
+    def train(self, arm):
+        if not (list_checkpoints(self.out / arm) and RunRecord.read(self.out / arm).finished):
+            self.trainer(arm, *self.changes(arm), f"server.url={self.server.url}")
+        rows, seconds = read_metrics(self.out / arm), RunRecord.read(self.out / arm).seconds["rl"]
+        played = sum(row["episode_count"] for row in rows)
+        print(f"{arm}: {len(rows)} steps and {played:.0f} episodes in {seconds / 60:.1f} minutes of RL", flush=True)
+
+    def evaluate(self, arm):
+        """The folders of its greedy results, the start's first."""
+        which = ["--greedy"] if arm in SEEDS else ["--set", "temperature=0", "--baseline", "final"]
+        in_flight = max(1, default_concurrency(self.recipe.episode) // AT_ONCE)
+        options = ["--tasks", self.split, "--n", self.n, "--server", self.server.url, "--concurrency", in_flight]
+        command = ["evaluator", "--run", self.out / arm, *options, *which]
+        print(run(*command), flush=True)
+        result = json.loads(run(*command, "--json"))
+        return (result["greedy"] or result)["folders"]
+
+
+def main(arguments):
+    experiment, arms = Experiment(arguments), [arm for arm in ARMS if arm in arguments.arms]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        warm_starts = pool.map(experiment.warm_start, arms)
+        with experiment.server:
+            list(warm_starts)
+            for arm in arms:
+                experiment.train(arm)
+            results = dict(zip(arms, pool.map(experiment.evaluate, arms), strict=True))
+
+    if len(seeds := [arguments.out / arm for arm in arms if arm in SEEDS]) > 1:
+        print(run("evaluator", "compare", *seeds))
+    greedy = {arm: folders[-1] for arm, folders in results.items()} | {"start": results[FIRST][0]}
+    for a, b in COMPARISONS:
+        if {a, b} <= greedy.keys():
+            print(f"{b} against {a}, both greedy:", run("evaluator", "compare", greedy[a], greedy[b]), sep="\n")
+
+
+if __name__ == "__main__":
+    switch_off_telemetry()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS, help=f"{FIRST} is always one")
+    parser.add_argument("--set", dest="settings", action="append", default=[], help="for every run")
+    parser.add_argument("--split", choices=["test", "validation"], default="test")
+    parser.add_argument("--n", type=int, default=250, help="tasks to evaluate")
+    parsed = parser.parse_args()
+    parsed.arms = {FIRST, *parsed.arms}
+    main(parsed)
