@@ -23,7 +23,7 @@ def test_on_a_real_cluster():
         make_images()
         buildah_binary()
     apart = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
-    inner = [sys.executable, "-m", "pytest", "-x", Path(__file__).with_name("offline.py")]
+    inner = [sys.executable, "-m", "pytest", "-n0", "-x", Path(__file__).with_name("offline.py")]
     variables = os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex()}
     command = [*apart, "bash", "-c", '"$@"; exit', "init", *inner]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)

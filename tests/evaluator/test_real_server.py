@@ -15,6 +15,7 @@ def servers():
     return children(given="harness_rl.rollout.serving.cpu")
 
 
+@pytest.mark.slow
 def test_adapters_that_share_a_server_and_a_full_checkpoint_are_what_is_sampled_even_after_a_crash(
     tmp_path, sets, monkeypatch
 ):
@@ -53,6 +54,7 @@ def test_adapters_that_share_a_server_and_a_full_checkpoint_are_what_is_sampled_
             assert turn.logprobs == pytest.approx(plain_logprobs(model, turn.prompt_ids, turn.sampled_ids), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_model_is_not_scored_through_a_parser_that_cannot_read_it(tmp_path, sets):
     flags = ["--model", tiny_llama(tmp_path / "base"), "--tasks", sets["test"], "--n", 1, "--set", "engine=cpu"]
     done = evaluator(*flags, "--set", "tool_parser=hermes", "--out", "wrong")

@@ -136,6 +136,8 @@ def test_wrong_answers_that_stop_the_verifier_score_exactly_the_first_tries(tmp_
         script.write_text('#!/bin/bash\nset -e\n[ "$(cat answer.txt)" = 42 ]\necho 1 > /logs/verifier/reward.txt\n')
     pupil.trouble = lambda _: Reply(commands=[f"echo {42 if len(pupil.played) >= 4 else 41} > answer.txt"])
     flags = ["--url", pupil.url, "--model", "scripted", "--tasks", tasks, "--harness", "shell", "--concurrency", 1]
+    unproven = evaluator(*flags, "--n", 1, "--json")
+    assert unproven.json["a"]["failed"] == {"unproven_verifier": 1} and "episodes again" not in unproven.err
     score = evaluator(*flags, "--json").json["a"]
     assert (score["pass_rate"], score["unsolved"], score["played_again"]) == (1 / 4, {"verifier_failed": 3}, {})
     assert "3 (verifier_failed)" in evaluator(*flags).out

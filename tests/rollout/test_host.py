@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness_rl.common.telemetry import _QUIET
 from harness_rl.rollout.testing import ScriptedEngine, play_commands
 
@@ -38,6 +40,7 @@ assert sys.modules["litellm.litellm_core_utils.get_model_cost_map"].get_model_co
 """
 
 
+@pytest.mark.slow
 def test_playing_changes_neither_the_environment_nor_the_executor(tmp_path):
     variables = {name: value for name, value in os.environ.items() if name not in _QUIET}
     command, tests = [sys.executable, "-c", PROGRAM, tmp_path / "task"], Path(__file__).parents[1]

@@ -191,6 +191,7 @@ def test_validation_shows_nothing_that_the_test_split_holds_out(sets):
     assert all(len({label[0] for label in each.labels}) == 4 for subjects in SUBJECTS.values() for each in subjects)
 
 
+@pytest.mark.slow
 async def test_lean_opencode_in_the_sandbox_shows_what_the_quick_route_does(sets):
     tasks = one_of_each_kind(sets["test"])
     hardest = next(task for task in tasks if len(skills(task)) == 4)

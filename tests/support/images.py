@@ -56,7 +56,7 @@ def run_apart(test_file):
     if not shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("hosts of our own are made with `ip`, from iproute2")
     apart = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
-    command = [*apart, "bash", "-c", '"$@"; exit', "init", sys.executable, "-m", "pytest", test_file]
+    command = [*apart, "bash", "-c", '"$@"; exit', "init", sys.executable, "-m", "pytest", "-n0", test_file]
     variables = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -51,6 +51,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_chat_answers_each_question_about_a_copy_of_the_files(run, tmp_path):
     (tmp_path / "a").write_text("1\n2\n3\n")
     (tmp_path / ".env").write_text("KEY=1")
@@ -87,6 +88,7 @@ def serving(run, engine):
 
 
 @pytest.mark.parametrize("engine", ["cpu", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.slow
 def test_serve_streams_to_any_client_and_to_ones_own_opencode(run, tmp_path, engine):
     with serving(run, engine) as (process, url, variables), httpx.Client(base_url=url, trust_env=False) as client:
         client.timeout, request = 300, {"model": "anything", "messages": ASK, "tools": TOOLS}

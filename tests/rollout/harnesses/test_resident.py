@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from harness_rl.rollout import EpisodeRunner, EpisodeSettings
 from harness_rl.rollout.testing import Reply, ScriptedEngine, play_commands
@@ -108,6 +109,7 @@ async def test_it_is_paused_only_while_the_model_samples(tmp_path):
         assert not paused()
 
 
+@pytest.mark.slow
 async def test_one_that_died_or_was_cut_short_is_replaced(tmp_path):
     task = answer_task(tmp_path / "task")
     async with running(retries=1, time_limit=6) as (engine, runner):

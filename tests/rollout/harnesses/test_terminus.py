@@ -82,6 +82,7 @@ async def test_it_summarises_only_under_compaction(tmp_path, compaction):
     assert episode.forks == compaction
 
 
+@pytest.mark.slow
 async def test_it_starts_a_service_in_an_image_that_has_no_tmux(with_images, tmp_path):
     test = "#!/bin/bash\n(: </dev/tcp/127.0.0.1/8080); echo $((1 - $?)) >/logs/verifier/reward.txt\n"
     toml = "[metadata]\nservice_ports = [8080]\n"

@@ -70,6 +70,7 @@ def gpus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.slow
 def test_the_cpu_server_through_its_life(tmp_path):
     policy = PolicySettings(model=str(tiny_llama(tmp_path / "model")), engine="cpu", context_length=30_000)
     server = PolicyServer(policy, tmp_path / "server.log")

@@ -143,6 +143,7 @@ async def test_a_prebuilt_image_gets_the_tasks_files(with_images, tmp_path):
         assert await output(sandbox, "ls $PWD/given /bin/busybox") == "/bin/busybox\n/srv/given"
 
 
+@pytest.mark.slow
 async def test_each_sandbox_changes_only_its_own_copy(with_images, tmp_path):
     task = write_task(tmp_path / "task", base=IN_DEBIAN)
     async with running(task) as sandbox, running(task) as other:
@@ -193,5 +194,6 @@ def test_a_harness_that_cannot_run_in_an_image_is_refused_first(tmp_path, monkey
         prepare(EpisodeSettings(harness="mini-swe-agent"), [answer_task(tmp_path, dockerfile="RUN true")])
 
 
+@pytest.mark.slow
 def test_with_hosts_and_mounts_of_our_own(image_cache):
     run_apart(Path(__file__).with_name("apart.py"))

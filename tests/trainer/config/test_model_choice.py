@@ -46,6 +46,13 @@ def test_the_starter_template_stays_for_a_chatml_model(tmp_path, name, template)
     assert chosen("starter", tiny_family(tmp_path, name)).chat_template == template
 
 
+def test_lfm2_inherits_no_target_that_its_server_would_ignore(tmp_path):
+    folder = tiny_family(tmp_path, "lfm2.5")
+    assert chosen("starter", folder).lora.targets == "all-linear"
+    assert chosen("starter-gpu", folder).lora.targets == load_recipe("lfm").lora.targets
+    assert chosen("lfm-reference", folder).lora.targets == load_recipe("lfm-reference").lora.targets
+
+
 def test_a_model_without_a_template_keeps_the_recipes_unless_that_is_auto(tmp_path):
     (tiny_family(tmp_path, "llama3") / "chat_template.jinja").unlink()
     recipe = chosen("starter", tmp_path)

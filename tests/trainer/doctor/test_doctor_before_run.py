@@ -21,6 +21,7 @@ def judged(episodes, *settings):
     return {finding.id: finding for finding in before_run.judge_episodes(load_recipe("lfm", settings), episodes)}
 
 
+@pytest.mark.slow
 def test_a_real_trial_finds_that_a_babbling_model_is_cut_off(capsys, tmp_path):
     """Through the CPU server, the proxy and real sandboxes."""
     tasks, test = (write_tasks(tmp_path / name, 4) for name in ("tasks", "test"))

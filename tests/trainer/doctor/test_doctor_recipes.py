@@ -45,6 +45,7 @@ def test_every_other_recipe_is_quiet(capsys, name):
         ("lfm-full", "rounding=stochastic", "sampler_mismatch"),
         ("lfm", "scale_advantages=true", "bonus_outweighs_correctness"),
         ("lfm", "reward_options.weight=3", "bonus_outweighs_correctness"),
+        ("analyst", "reward_options.weight=0.4", "no_contrast"),
         ("lfm", "max_tool_output_bytes=none", "context_overflow"),
         ("starter", "max_tool_output_bytes=40000", "context_overflow"),
         ("starter", "max_output_tokens=8", "cut_off_replies"),

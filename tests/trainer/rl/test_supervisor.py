@@ -19,6 +19,7 @@ def supervise(server, logs, status=None, **values):
     return supervisor.Supervisor(recipe_with(**values), logs, server, Mock(metrics=Mock(status=status or Status())))
 
 
+@pytest.mark.slow
 def test_a_server_that_is_healthy_and_samples_nothing_is_restarted(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_QUIET_SECONDS", 0)
     resend, policy = Mock(), PolicySettings(model=str(tiny_llama(tmp_path / "model")), engine="cpu")

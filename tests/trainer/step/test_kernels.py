@@ -78,8 +78,9 @@ def tiny(path, family, adapter):
 
 if not GPU and os.environ.get("TRITON_INTERPRET") != "1":
 
+    @pytest.mark.slow
     def test_in_the_interpreter():
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", __file__]
+        command = [sys.executable, "-m", "pytest", "-n0", "-q", "--tb=short", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-6000:]
 else:

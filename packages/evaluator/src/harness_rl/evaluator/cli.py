@@ -39,12 +39,14 @@ def evaluate(
     json: Json = False,
 ) -> int:
     from harness_rl.evaluator.running.evaluate import evaluate
+    from harness_rl.rollout.episode import UNATTRIBUTED
 
     bypass_proxy(request.server)
     with redirect_stdout(sys.stderr):
         evaluation = evaluate(request)
     show_json(evaluation.json()) if json else show(evaluation.text())
-    if any(score.failed for part in (evaluation, evaluation.greedy) if part for score in part.scores):
+    scores = [score for part in (evaluation, evaluation.greedy) if part for score in part.scores]
+    if any(cause not in UNATTRIBUTED for score in scores for cause in score.failed):
         say("The same command plays the ungraded episodes again.")
     where = (
         f" {shlex.quote(str(evaluation.home))}" if request.out or request.run or request.model or request.url else ""

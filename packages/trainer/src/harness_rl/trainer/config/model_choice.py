@@ -6,7 +6,7 @@ from typing import Any
 
 from harness_rl.common.errors import InputError
 from harness_rl.common.terminal import say
-from harness_rl.rollout.serving import fetch_model
+from harness_rl.rollout.serving import fetch_model, resolve_engine
 from harness_rl.rollout.serving.families import chosen_for_model, expert_count, marker_tokens, text_config
 from harness_rl.rollout.settings import AUTO
 from harness_rl.trainer.config.recipe import Recipe
@@ -54,7 +54,7 @@ def decided(recipe: Recipe, open_keys: Collection[str]) -> Recipe:
     if "context_length" in open_keys and isinstance(longest, int) and longest < recipe.context_length:
         changes["context_length"] = longest
     if recipe.lora and "lora.targets" in open_keys:
-        changes["lora.targets"] = _targets(config, recipe.lora.targets)
+        changes["lora.targets"] = _targets(config, recipe.lora.targets, resolve_engine(recipe.policy))
     recipe = _with(recipe, changes)
     shown = [key for key in (*_SERVING, "lora.targets", "context_length") if key in changes]
     say(f"For {recipe.model}: " + ", ".join(f"{key}={_as_set(_value(recipe, key))}" for key in shown) + ".")
@@ -73,9 +73,10 @@ def _forgotten(recipe: Recipe, open_keys: Collection[str]) -> dict[str, Any]:
     return {key: None for key in facts if key in open_keys}
 
 
-def _targets(config: dict[str, Any], inherited: str | list[str]) -> str | list[str]:
+def _targets(config: dict[str, Any], inherited: str | list[str], engine: str) -> str | list[str]:
     family = str(config.get("model_type")).removesuffix("_text")
-    if family == "lfm2" and inherited != AUTO:
+    # A list was made for LFM2, and the CPU server can adapt every layer.
+    if family == "lfm2" and (isinstance(inherited, list) or (inherited, engine) == ("all-linear", "cpu")):
         return inherited
     return _TARGETS.get(family, _ATTENTION if expert_count(config) else "all-linear")
 

@@ -7,6 +7,7 @@ from harness_rl.reward import group_advantages
 from harness_rl.trainer.config.recipe import Recipe
 from harness_rl.trainer.doctor.finding import Finding
 from harness_rl.trainer.doctor.play import Play
+from harness_rl.trainer.doctor.recipe_checks import prices_calls
 from harness_rl.trainer.doctor.records import Played
 from harness_rl.trainer.doctor.shares import Share
 
@@ -146,7 +147,7 @@ def check_failures(play: Play, *, any_at_all: bool = False) -> Iterator[Finding]
 
 
 def check_contrast(recipe: Recipe, play: Play, at_first: Share | None = None) -> Iterator[Finding]:
-    share, uniform = play.without_contrast, recipe.task_sampling == "uniform"
+    share, uniform = play.without_contrast, recipe.task_sampling == "uniform" and not prices_calls(recipe)
     # Uniform sampling has a ready cure, so less waste is worth a word.
     limit = 0.5 if uniform else 0.75
     if share.total >= FEWEST_GROUPS and share.value >= limit and share.bounds[0] >= limit - 0.2:

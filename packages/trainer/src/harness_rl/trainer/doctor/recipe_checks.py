@@ -9,6 +9,7 @@ from harness_rl.trainer.doctor.finding import Finding
 
 _BYTES_PER_TOKEN = 4
 _OPENCODE_OUTPUT_BYTES = 50 * 1024
+_TELLING_PRICE = 0.25
 
 
 def check_recipe(recipe: Recipe) -> list[Finding]:
@@ -56,15 +57,21 @@ def _rounding(recipe: Recipe) -> Iterator[Finding]:
         )
 
 
+def prices_calls(recipe: Recipe) -> bool:
+    """Whether a built-in bonus is so large that a group in which every episode is right is worth playing."""
+    return ":" not in recipe.reward and _right(recipe, 1) - _right(recipe, 2) >= _TELLING_PRICE
+
+
+def _right(recipe: Recipe, calls: int) -> float:
+    episode = Episode(id="", task="", grade=1.0, tool_call_count=calls)
+    return total_and_parts(recipe.reward_function()(episode))[0] or 0.0
+
+
 def _bonus(recipe: Recipe) -> Iterator[Finding]:
     if ":" in recipe.reward:  # the user's own code may cost money or need a real transcript; a run's records judge it
         return
-
-    def right(calls: int) -> float:
-        episode = Episode(id="", task="", grade=1.0, tool_call_count=calls)
-        return total_and_parts(recipe.reward_function()(episode))[0] or 0.0
-
-    one_call, spread = right(1) - right(2), right(1) - right(recipe.max_model_calls)
+    most, least = _right(recipe, 1), _right(recipe, recipe.max_model_calls)
+    one_call, spread = most - _right(recipe, 2), most - least
     if recipe.scale_advantages is True and one_call > 0:
         yield Finding(
             "bonus_outweighs_correctness",
@@ -74,13 +81,13 @@ def _bonus(recipe: Recipe) -> Iterator[Finding]:
             "Set scale_advantages=false.",
             0.5,
         )
-    elif spread > right(recipe.max_model_calls):
+    elif spread > 2 * least:  # the analyst recipe needs 1.7 times to save calls
         yield Finding(
             "bonus_outweighs_correctness",
             "warning",
             f"Among right answers, 1 tool call earns {spread:.2g} more than {recipe.max_model_calls} do, while being "
-            f"right earns as little as {right(recipe.max_model_calls):.2g}.",
-            "Set reward_options.weight below 1.",
+            f"right earns as little as {least:.2g}.",
+            "Set reward_options.weight below 2.",
             0.5,
         )
 
@@ -122,7 +129,7 @@ def _contrast(recipe: Recipe) -> Iterator[Finding]:
             "are all right or all wrong."
         )
         yield Finding("no_contrast", "warning", evidence, "Set group_size=8.", alike)
-    if recipe.task_sampling == "uniform":
+    if recipe.task_sampling == "uniform" and not prices_calls(recipe):
         evidence = "task_sampling is uniform, so tasks that are always or never passed get as many episodes as any."
         yield Finding("no_contrast", "note", evidence, "Set task_sampling=contrast.", 0.3)
 
