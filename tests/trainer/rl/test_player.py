@@ -13,6 +13,7 @@ import pytest
 from harness_rl.common.errors import HarnessRLError
 from harness_rl.trainer.rl import player
 from harness_rl.trainer.rl.supervisor import Supervisor
+from support.doctor import exchanges
 from support.groups import made_up_episode, recipe_with, scheduler_for, tasks_named
 
 
@@ -111,3 +112,11 @@ def test_a_reward_that_hangs_or_fails_is_named(tmp_path, monkeypatch, reward, me
     assert ("waiting for the reward function mine:reward" in supervisor.status_line()) == ("returned" in message)
     with pytest.raises(HarnessRLError, match=message):
         supervisor.check(Mock())
+
+
+def test_the_recipes_cost_of_a_loop_reaches_the_reward(tmp_path):
+    playing, _, _ = parts(tmp_path, reward="correctness", loop_cost=0.25)
+    episode = made_up_episode(random.Random(0), "task", [1], 1)
+    episode.transcript = exchanges("aaa")
+    asyncio.run(playing._score(episode))
+    assert episode.reward == 0.75

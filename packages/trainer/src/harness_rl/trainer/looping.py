@@ -1,9 +1,11 @@
-"""Whether an agent went round in a circle."""
+"""Whether an agent went round in a circle, and what that costs it."""
 
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from harness_rl.rollout import Episode
 
 
 def is_looping(transcript: Sequence[Mapping[str, Any]]) -> bool:
@@ -17,6 +19,15 @@ def is_looping(transcript: Sequence[Mapping[str, Any]]) -> bool:
         repeats.append(action in seen and (result is None or result in seen[action]))
         seen.setdefault(action, set()).add(result)
     return any(map(all, itertools.pairwise(repeats)))
+
+
+def charge_for_looping(episode: Episode, cost: float) -> None:
+    """Trying something new is free, so unlike a cost on every call this gives no reason to stop early."""
+    if cost and episode.reward is not None:
+        charge = cost * is_looping(episode.transcript)
+        parts = episode.reward_parts or {"task": episode.reward}
+        episode.reward_parts = parts | {"looping": parts.get("looping", 0.0) - charge}
+        episode.reward -= charge
 
 
 def _exchanges(transcript: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str | None]]:

@@ -106,6 +106,8 @@ class Recipe(EpisodeSettings, PolicySettings):
     """Each group is played under one harness, drawn from these and `harness`."""
     reward: str = "correctness_plus_efficiency"
     reward_options: dict[str, Any] = Field(default_factory=dict)
+    loop_cost: float = Field(0.0, ge=0, allow_inf_nan=False)
+    """Taken from the reward of an episode that loops, right or wrong. `train_on = "better"` keeps such an episode."""
     scale_advantages: bool | Literal["mean"] = False
     """True divides by the group's deviation, and `mean` by its mean reward."""
     train_on: Literal["all", "better"] = "all"

@@ -88,13 +88,8 @@ def check_endings(recipe: Recipe, play: Play) -> Iterator[Finding]:
             "looping",
             "critical" if play.looping.value >= 0.3 else "warning",
             f"In {play.where}, {play.looping} graded episodes kept repeating calls that gave the same result.",
-            (
-                "Set train_on=all, since `better` never pushes against a wrong episode. "
-                if recipe.train_on == "better"
-                else ""
-            )
-            + "Show getting past an error in the warm start, or use a reward that charges wrong episodes for their "
-            "calls too.",
+            f"{'Raise loop_cost' if recipe.loop_cost else 'Set loop_cost=0.3, which charges such episodes'}, or show "
+            "getting past an error in the warm start.",
             play.looping.value,
         )
         if play.looping.value >= play.endings["budget"].value / 2:  # a larger budget would buy longer loops

@@ -15,7 +15,7 @@ from harness_rl.trainer.model_class import model_class
 _TRAINING = (
     *("lora", "warm_start", "reward", "reward_options", "scale_advantages", "task_sampling", "learning_rate"),
     *("warmup_steps", "schedule", "group_size", "row_tokens", "rows_per_step", "trainer_gpus", "max_staleness", "seed"),
-    *("train_on", "start_from", "more_harnesses"),
+    *("train_on", "loop_cost", "start_from", "more_harnesses"),
     *("loss", "loss_options", "groups_per_step", "weight_decay", "max_grad_norm", "adam_betas"),
     *("teacher", "teacher_weight", "teacher_steps"),
 )

@@ -9,6 +9,7 @@ import numpy as np
 from harness_rl.reward import group_advantages
 from harness_rl.rollout import Episode, Turn
 from harness_rl.trainer.config.recipe import Recipe
+from harness_rl.trainer.looping import is_looping
 from harness_rl.trainer.rl.task_sampler import Draw
 
 
@@ -50,7 +51,8 @@ class Group:
         for episode, advantage in zip(
             self.episodes, group_advantages(rewards, scale=recipe.scale_advantages), strict=True
         ):
-            not_better = recipe.train_on == "better" and advantage <= 0
+            pushed_against = advantage < 0 and recipe.loop_cost and is_looping(episode.transcript)
+            not_better = recipe.train_on == "better" and advantage <= 0 and not pushed_against
             advantage = 0.0 if distilling and not_better else advantage
             episode.advantage = None if episode.reward is None else advantage
             if episode.reward is None:

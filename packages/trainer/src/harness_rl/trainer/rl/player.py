@@ -19,6 +19,7 @@ from harness_rl.rollout import Episode, EpisodeRunner, Failure, default_concurre
 from harness_rl.rollout.failures import FailureWatch
 from harness_rl.sandbox_prep import Task
 from harness_rl.trainer.config.recipe import Recipe
+from harness_rl.trainer.looping import charge_for_looping
 from harness_rl.trainer.rl.groups import Group
 from harness_rl.trainer.rl.scheduler import Scheduler
 from harness_rl.trainer.rl.supervisor import Supervisor
@@ -38,7 +39,7 @@ class Player:
         self._runner, self._scheduler, self._supervisor = runner, scheduler, supervisor
         self._in_flight = episodes_in_flight(recipe)
         self._harnesses = [settings.harness for settings in recipe.episodes]
-        self._reward, self._failures = recipe.reward_function(), FailureWatch()
+        self._reward, self._loop_cost, self._failures = recipe.reward_function(), recipe.loop_cost, FailureWatch()
         self._aside: deque[tuple[Task, SimpleQueue[Episode]]] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._play_all()), name="episodes", daemon=True)
@@ -145,6 +146,7 @@ class Player:
         except (Exception, SystemExit) as error:
             logger.exception("the reward function failed")
             raise HarnessRLError(f"the reward function failed on task {episode.task}: {error!r}") from None
+        charge_for_looping(episode, self._loop_cost)
 
 
 def episodes_in_flight(recipe: Recipe) -> int:
