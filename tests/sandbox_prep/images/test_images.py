@@ -92,7 +92,8 @@ def test_images_are_built_once_shared_listed_and_pruned(cold):
 
 
 def test_a_failed_build_shows_what_failed_and_the_rest_go_on(cold, bubblewrap):
-    lines = "RUN seq 500; printf 'no such \\033[2Jlibrary\\n' >&2; exit 3"
+    # On one stream, since buildah passes on stdout and stderr in no fixed order.
+    lines = "RUN seq 500; printf 'no such \\033[2Jlibrary\\n'; exit 3"
     write_task(Path("set/broken"), base=IN_TINY, dockerfile=lines)
     write_task(Path("set/absent"), base="FROM absent:1", dockerfile="RUN true")
     write_task(Path("set/good"), base=IN_TINY, files=SHELL_TEST)
