@@ -12,6 +12,7 @@ An arm is measured from the end of its first step to the end of the last step wi
 - Both arms drop a group whose rewards are equal, and what is too stale. Those are played and not trained on. In a short
   run the share of equal groups is a matter of chance, so compare it too. With `--break-ties` there are none.
 - TRL trains on all of a group and takes tasks in turn, so ours has `train_on=all` and `task_sampling=uniform`.
+  It also has TRL's loss, and no cost on loops.
 - The learning rate is too small to change the policy, so that the arm with more steps does not play other episodes.
   The doctor calls that critical, and the run goes on.
 
@@ -45,7 +46,10 @@ from harness_rl.trainer.config.loader import load_recipe
 
 HERE = Path(__file__).resolve().parent
 ARMS = ("ours", "stock")
-ALIKE = "train_on=all task_sampling=uniform sync=adapter learning_rate=1e-7 steps=1000000 groups_per_step=none"
+ALIKE = (
+    "train_on=all task_sampling=uniform loss=clipped loop_cost=0 sync=adapter learning_rate=1e-7 steps=1000000 "
+    "groups_per_step=none"
+)
 ON_A_CPU = "dtype=float32 group_size=2 in_flight=2 rows_per_step=1 max_model_calls=2 max_output_tokens=64"
 STOP_SECONDS = 5
 
