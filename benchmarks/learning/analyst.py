@@ -12,6 +12,7 @@ import argparse
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from commands import run
@@ -34,8 +35,8 @@ class Experiment:
     def __init__(self, arguments):
         self.out, self.settings, self.split, self.n = arguments.out, arguments.settings, arguments.split, arguments.n
         # The server is sized for the adapters and the episodes of several evaluations.
-        plan = make_plan("analyst", [*self.settings, "max_staleness=6", "in_flight=128"], self.out / "server")
-        self.recipe, self.server = plan.recipe, policy_server(plan)
+        plan = make_plan("analyst", [*self.settings, "max_staleness=6", "in_flight=128"], None)
+        self.recipe, self.server = plan.recipe, policy_server(replace(plan, folder=self.out / "server"))
 
     def trainer(self, arm, *settings, command=()):
         changes = [f"--set={each}" for each in (*self.settings, f"seed={SEEDS.get(arm, 1)}", *settings)]

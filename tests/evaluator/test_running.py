@@ -10,6 +10,7 @@ import pytest
 
 from harness_rl.evaluator.running import play
 from harness_rl.evaluator.running.policies import from_name
+from harness_rl.evaluator.running.servers import Servers
 from harness_rl.rollout.records import RunRecord
 from harness_rl.rollout.records.validation import Validation
 from harness_rl.rollout.testing import Reply
@@ -19,6 +20,16 @@ from support.evaluations import evaluator, start_evaluator, write_run, write_tas
 def test_with_no_run_it_says_what_to_do(sets):
     done = evaluator()
     assert done.code == 2 and "`trainer`" in done.err and "--model" in done.err
+
+
+def test_two_evaluations_can_serve_the_same_weights_from_one_server(run, pupil, tmp_path):
+    policy, log = from_name(str(run / "checkpoints/checkpoint-6"), None), tmp_path / "log"
+    with Servers([policy], None, pupil.url) as one, Servers([policy], None, pupil.url) as two:
+        with one.serve(policy, log) as longer:
+            with two.serve(policy, log):
+                assert len(pupil.adapters) == 2
+            assert list(pupil.adapters) == [longer.model]
+        assert not pupil.adapters
 
 
 def test_start_against_final_on_the_latest_run_and_no_episode_twice(run, sets, pupil):

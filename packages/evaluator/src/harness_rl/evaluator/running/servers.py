@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING
+from uuid import uuid4
 
 from harness_rl.common.errors import HarnessRLError, InputError
 from harness_rl.common.terminal import say
@@ -59,8 +60,8 @@ class Servers(ExitStack):
             except InputError as error:
                 raise InputError(f"{policy.name}: {error} Settings are given as --set key=value.") from None
         # An adapter is served as itself: merging it into 16-bit weights would round away part of what was learned.
-        # The server caches prompts by the adapter's name, so the name comes from the weights.
-        name = f"evaluated-{policy.identity['weights']}" if policy.adapter else server.model
+        # The server caches prompts by the adapter's name, and another evaluation may be serving the same weights.
+        name = f"evaluated-{uuid4().hex[:16]}" if policy.adapter else server.model
         if policy.adapter:
             server.load_adapter(name, policy.adapter)
         restarting = Event()
