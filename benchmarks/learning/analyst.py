@@ -4,7 +4,7 @@
 
 Each seed has its own warm start, and is evaluated sampled and greedily. The other arms begin at the first seed's warm
 start, and are evaluated greedily. `taught` and `untaught` are a quarter as long, and the teacher is the first seed's
-last policy. Runs take turns on one server, so each has the machine to itself. The same command goes on where it ended.
+last policy. Two runs at a time and the evaluations share one server. The same command goes on where it ended.
 Choose settings with `--split validation`.
 """
 
@@ -18,7 +18,6 @@ from pathlib import Path
 from commands import run
 
 from harness_rl.common.telemetry import switch_off_telemetry
-from harness_rl.rollout import default_concurrency
 from harness_rl.rollout.records import RunRecord, list_checkpoints, read_metrics
 from harness_rl.trainer.config.plan import make_plan
 from harness_rl.trainer.policy_server import policy_server
@@ -26,20 +25,24 @@ from harness_rl.trainer.policy_server import policy_server
 SEEDS = {f"seed-{seed}": seed for seed in (1, 2, 3)}
 FIRST = "seed-1"
 ARMS = (*SEEDS, "no-bonus", "random", "taught", "untaught")
+NO_VALIDATION = "validate_steps=none"
+"""It never feeds a step, and the last checkpoint is the one that is evaluated."""
 COMPARISONS = [("no-bonus", FIRST), ("start", "random"), ("untaught", "taught")]
-AT_ONCE = 3
-"""Warm starts or evaluations. One alone leaves the machine idle while it starts."""
+RUNS_AT_ONCE, EVALUATIONS_AT_ONCE = 2, 4
+"""One alone leaves the machine idle while it starts."""
+EVALUATED_IN_FLIGHT = 12
+"""Each needs an OpenCode, whose start costs as much as four episodes."""
 
 
 class Experiment:
     def __init__(self, arguments):
         self.out, self.settings, self.split, self.n = arguments.out, arguments.settings, arguments.split, arguments.n
-        # The server is sized for the adapters and the episodes of several evaluations.
-        plan = make_plan("analyst", [*self.settings, "max_staleness=6", "in_flight=128"], None)
+        # The server is sized for the adapters and the episodes of all that share it.
+        plan = make_plan("analyst", [*self.settings, "max_staleness=10", "in_flight=128"], None)
         self.recipe, self.server = plan.recipe, policy_server(replace(plan, folder=self.out / "server"))
 
     def trainer(self, arm, *settings, command=()):
-        changes = [f"--set={each}" for each in (*self.settings, f"seed={SEEDS.get(arm, 1)}", *settings)]
+        changes = [f"--set={each}" for each in (NO_VALIDATION, *self.settings, f"seed={SEEDS.get(arm, 1)}", *settings)]
         run("trainer", *command, "--recipe", "analyst", "--out", self.out / arm, *changes)
 
     def warm_start(self, arm):
@@ -68,9 +71,8 @@ class Experiment:
     def evaluate(self, arm):
         """The folders of its greedy results, the start's first."""
         which = ["--greedy"] if arm in SEEDS else ["--set", "temperature=0", "--baseline", "final"]
-        in_flight = max(1, default_concurrency(self.recipe.episode) // AT_ONCE)
-        options = ["--tasks", self.split, "--n", self.n, "--server", self.server.url, "--concurrency", in_flight]
-        command = ["evaluator", "--run", self.out / arm, *options, *which]
+        options = ["--tasks", self.split, "--n", self.n, "--concurrency", EVALUATED_IN_FLIGHT]
+        command = ["evaluator", "--run", self.out / arm, "--server", self.server.url, *options, *which]
         print(run(*command), flush=True)
         result = json.loads(run(*command, "--json"))
         return (result["greedy"] or result)["folders"]
@@ -78,13 +80,20 @@ class Experiment:
 
 def main(arguments):
     experiment, arms = Experiment(arguments), [arm for arm in ARMS if arm in arguments.arms]
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        warm_starts = pool.map(experiment.warm_start, arms)
+    with ThreadPoolExecutor(EVALUATIONS_AT_ONCE) as others, ThreadPoolExecutor(RUNS_AT_ONCE) as runs:
+        warm_starts, trained = {arm: others.submit(experiment.warm_start, arm) for arm in arms}, {}
+
+        def train(arm):
+            warm_starts[arm if arm in SEEDS else FIRST].result()
+            if arm == "taught":
+                trained[FIRST].result()
+            experiment.train(arm)
+            return others.submit(experiment.evaluate, arm)
+
         with experiment.server:
-            list(warm_starts)
             for arm in arms:
-                experiment.train(arm)
-            results = dict(zip(arms, pool.map(experiment.evaluate, arms), strict=True))
+                trained[arm] = runs.submit(train, arm)
+            results = {arm: trained[arm].result().result() for arm in arms}
 
     if len(seeds := [arguments.out / arm for arm in arms if arm in SEEDS]) > 1:
         print(run("evaluator", "compare", *seeds))

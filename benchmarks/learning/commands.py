@@ -2,12 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 
 def run(program, *arguments):
-    command = [Path(sys.executable).with_name(program), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return done.stdout

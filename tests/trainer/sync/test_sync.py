@@ -8,6 +8,7 @@ from trl import AsyncGRPOTrainer
 from harness_rl.common.errors import InputError
 from harness_rl.trainer.step import FastStep, load_model
 from harness_rl.trainer.sync import CheckedSync, ServerUnreachableError, SyncError, SyncOptions, merged, nccl
+from harness_rl.trainer.sync.client import ServerClient
 from support import models, rows
 from support.stand_in import StandIn
 
@@ -39,9 +40,10 @@ def start(base, tmp_path, monkeypatch):
         servers.append(StandIn(load_model(base, dtype=dtype, device="cpu"), **settings))
         return servers[-1]
 
-    def start(*, adapters=False, dtype=torch.float32, rank=4, server=None, options=None, **settings):
+    def start(*, adapters=False, dtype=torch.float32, rank=4, server=None, options=None, unique=False, **settings):
         class Trainer(FastStep, CheckedSync, AsyncGRPOTrainer):
             sync_options = SyncOptions(**options or {})
+            unique_names = unique
 
         server = server or serve(dtype, adapters=adapters)
         model = load_model(base, dtype=dtype, device="cpu")
@@ -208,6 +210,16 @@ def test_old_adapters_are_dropped_and_a_second_run_can_reuse_the_server(start, t
     assert sorted(path.name[-2:] for path in (tmp_path / ".vllm_lora").iterdir()) == ["v3", "v4", "v5"]
     start(server=server, max_steps=3, max_staleness=0)[0].train()
     assert list(server.adapters) == ["trl-policy-v4"]
+
+
+def test_runs_that_share_a_server_leave_each_other_alone(start, monkeypatch):
+    first, server = start(adapters=True, unique=True)
+    first.train()
+    answers = {name: server.completions(name, list(range(9))) for name in server.adapters}
+    monkeypatch.setattr(ServerClient, "pause", lambda *_, **__: pytest.fail("the other run was paused"))
+    start(server=server, unique=True, learning_rate=1e-2)[0].train()
+    assert len(server.adapters) == 2 * len(answers)
+    assert {name: server.completions(name, list(range(9))) for name in answers} == answers
 
 
 def test_full_fine_tuning_needs_a_server_that_takes_weights(start):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 import torch
 from trl.trainer import async_grpo_trainer, utils
@@ -22,6 +23,8 @@ class SyncHooks(Base):
     """TRL has no public hook for its weight sync."""
 
     sync_timeout: float
+    unique_names = False
+    """Whether its adapters get names that no other run has had, in place of TRL's, so that runs can share a server."""
     adapter_name: str | None = None
     """On rank 0, if the server is sent adapters: what TRL's rollout loop asks for, before `-v` and the version."""
 
@@ -32,6 +35,7 @@ class SyncHooks(Base):
         """TRL's constructor calls the server here, and would wait for half an hour."""
         self.vllm_client.timeout = self.sync_timeout
         if takes_adapters := super()._init_lora_sync(model):
+            self._lora_name += f"-{uuid4().hex[:12]}" if self.unique_names else ""
             self.adapter_name = self._lora_name
         return takes_adapters
 

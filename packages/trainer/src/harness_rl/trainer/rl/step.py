@@ -53,6 +53,8 @@ class Lead:
 
 
 class Trainer(FastStep, CheckedSync, AsyncGRPOTrainer):
+    unique_names = True
+
     def __init__(self, recipe: Recipe, lead: Lead | None, teacher: Teacher | None = None, **options: Any) -> None:
         self._teacher = teacher
         self.recipe, self.lead, self._loss = recipe, lead, recipe.loss_function()

@@ -34,7 +34,7 @@ class AdapterSync:
 
     def publish(self, version: int, announce: Callable[[], None]) -> dict[str, float]:
         if not self._loaded:
-            self._clear_server()
+            shutil.rmtree(self._folder, ignore_errors=True)
         name = f"{self._name}-v{version}"
         self._save(name)
         self._load(name)
@@ -68,14 +68,13 @@ class AdapterSync:
     def close(self) -> None:
         """The adapters stay loaded, for whoever uses the server next."""
 
-    def _clear_server(self) -> None:
+    def clear_server(self) -> None:
         """An earlier run may have left adapters, and cached prefixes, under the names that this one will use."""
         for name in self._client.models()[1:]:
             if name.startswith(f"{self._name}-"):
                 self._unload(name)
         self._client.pause(clear_cache=True)
         self._client.resume()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _save(self, name: str) -> None:
         partial = self._folder / f".{name}.partial"

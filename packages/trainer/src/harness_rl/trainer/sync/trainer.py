@@ -91,7 +91,10 @@ class CheckedSync(SyncHooks):
         )
         if self.adapter_name:
             folder = Path(self.args.output_dir, ".vllm_lora").absolute()  # the server has a working folder of its own
-            return AdapterSync(model, client, text, folder, self.adapter_name, self.args.max_staleness + 1)
+            sync = AdapterSync(model, client, text, folder, self.adapter_name, self.args.max_staleness + 1)
+            if not self.unique_names:
+                sync.clear_server()
+            return sync
         return MergedSync(model, client, text, options)
 
     @torch.no_grad()

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness_rl.common.errors import HarnessRLError
-from harness_rl.rollout import Episode, EpisodeRunner, EpisodeSettings, default_concurrency
+from harness_rl.rollout import Episode, EpisodeRunner, EpisodeSettings, default_concurrency, default_processes
 from harness_rl.rollout.testing import Reply, ScriptedEngine, play_commands, type_commands
 from harness_rl.sandbox_prep import Task, solution_commands
 
 Json = dict[str, Any]
 NOT_EXEMPLARY = "that did not solve their task and then stop"
+_WORTH_A_PROCESS = 128
+"""Solutions. Fewer are played sooner than another process starts."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,12 @@ async def play_solutions(
         return episode
 
     playing = settings.model_copy(update={"harness": player, "compaction": False})
-    slots = asyncio.Semaphore(default_concurrency(playing))
+    in_flight = default_concurrency(playing)
+    slots = asyncio.Semaphore(in_flight)
+    processes = min(default_processes(playing, in_flight), len(tasks) // _WORTH_A_PROCESS)
     with ScriptedEngine(script) as engine:
         engine.adapters |= dict.fromkeys(scripts, "")  # a served name for each task tells the script which it is
-        async with EpisodeRunner(playing, engine.url, engine.model, capture_tokens=False) as runner:
+        async with EpisodeRunner(
+            playing, engine.url, engine.model, capture_tokens=False, processes=processes if processes > 1 else 0
+        ) as runner:
             return await asyncio.gather(*map(play, tasks))
