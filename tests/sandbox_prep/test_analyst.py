@@ -20,6 +20,7 @@ from harness_rl.sandbox_prep.local import grade_with
 from harness_rl.sandbox_prep.sets.load import task_places
 from harness_rl.sandbox_prep.sets.store import set_dir
 from harness_rl.trainer.config.loader import load_recipe
+from harness_rl.trainer.warm_start import demonstrations
 from harness_rl.trainer.warm_start.demonstrations import exemplary, play_solutions
 from support.analyst import as_script, expected_answer, play_here, reader, run_sql, understand
 from support.episodes import tool_results
@@ -213,7 +214,10 @@ async def test_a_solution_passes_as_a_script_although_a_line_of_it_fails(sets):
     assert [await grade_with(task.path, agent) for agent in ("oracle", "nop")] == [1, 0]
 
 
-async def test_the_warm_start_plays_demonstrations_with_their_real_errors(sets):
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+async def test_the_warm_start_plays_demonstrations_with_their_real_errors(sets, monkeypatch, processes):
+    monkeypatch.setattr(demonstrations, "default_processes", lambda *_: processes)
+    monkeypatch.setattr(demonstrations, "_WORTH_A_PROCESS", 1)
     tasks = one_of_each_kind(sorted(sets["demos"], key=lambda task: len(solution_commands(task))))
     episodes = await play_solutions(tasks, RECIPE.episode.model_copy(update={"context_length": 8192}))
     assert all(map(exemplary, episodes))
