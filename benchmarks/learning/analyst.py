@@ -54,7 +54,7 @@ class Experiment:
             return []
         first, short = list_checkpoints((self.out / FIRST).resolve()), max(1, self.recipe.steps // 4)
         own = {
-            "no-bonus": ["reward_options.weight=0"],
+            "no-bonus": ["reward=correctness"],
             "random": ["reward=chance:reward", "on_collapse=continue"],
             "taught": [f"steps={short}", f"teacher={first[max(first)]}"],
             "untaught": [f"steps={short}"],

@@ -3,5 +3,5 @@
 import random
 
 
-def reward(episode, **_):
+def reward(episode):
     return random.Random(episode.id).random()

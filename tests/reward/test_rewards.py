@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness_rl.reward import (
+    DiscountedEfficiency,
     HyperbolicEfficiency,
     LinearEfficiency,
     correctness_plus_efficiency,
@@ -16,7 +17,7 @@ from harness_rl.reward import (
     reward_by_name,
 )
 
-NAMES = ["correctness", "correctness_plus_efficiency", "fineenvs"]
+NAMES = ["correctness", "correctness_plus_efficiency", "discounted", "fineenvs"]
 
 
 def outcome(grade, calls=4):
@@ -34,6 +35,10 @@ def outcome(grade, calls=4):
         (HyperbolicEfficiency(), 1, 15, 1.05),
         (HyperbolicEfficiency(), 0.5, 5, 0.5375),
         (HyperbolicEfficiency(), 1, 0, 1),
+        (DiscountedEfficiency(), 1, 2, 2),
+        (DiscountedEfficiency(), 1, 5, 0.25),
+        (DiscountedEfficiency(discount=0.9, par=0), 0.5, 2, 0.405),
+        (DiscountedEfficiency(discount=1), 1, 40, 1),
     ],
 )
 def test_formulas(reward, grade, calls, value):
@@ -44,6 +49,14 @@ def test_formulas(reward, grade, calls, value):
 def test_failure_earns_no_bonus_and_no_grade_is_not_zero(name):
     reward = pickle.loads(pickle.dumps(reward_by_name(name)))
     assert [reward(outcome(grade)) for grade in (0, -1, None, math.nan)] == [0, -1, None, None]
+
+
+def test_only_a_discount_turns_against_a_detour_in_a_group_with_a_wrong_episode():
+    group = [outcome(1, 3), outcome(1, 4), outcome(1, 4), outcome(1, 3), outcome(0, 2)]
+    added, discounted = (
+        group_advantages(map(reward, group)) for reward in (LinearEfficiency(2, 6), DiscountedEfficiency())
+    )
+    assert added[1] > 0 > discounted[1] > discounted[-1]
 
 
 @pytest.fixture
@@ -70,6 +83,9 @@ def test_options_reach_built_in_and_own_rewards(own_rewards):
         ("correctness", {"weight": 1}, "options are: none"),
         ("correctness_plus_efficiency", {"budget": 0}, "budget must be a number above 0"),
         ("fineenvs", {"weight": "0.1"}, "weight must be a number"),
+        ("discounted", {"discount": 2}, "1 or less"),
+        ("discounted", {"discount": 0}, "above 0"),
+        ("discounted", {"par": 5000}, "lower par"),
         ("no_such_module:f", {}, "importing no_such_module failed"),
         ("own_rewards.py:score", {}, "not module:function"),
         ("own_rewards:scor", {}, 'defines no "scor"'),

@@ -225,3 +225,22 @@ def test_a_mix_names_its_sets_by_the_ends_of_their_paths_and_a_weight_of_0_takes
     for bad in ("{}", "{a = 0}", "{a = 2, b = -1}", "{a = true}", '{a = "much"}', "{a = inf}"):
         with pytest.raises(InputError, match=r"tasks\.train"):
             load_recipe("starter", [f"tasks.train={bad}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "options"),
+    [
+        ('extends = "lfm-small"', [], {"weight": 1.0}),
+        (
+            'extends = "lfm"\nreward = "correctness_plus_efficiency"',
+            ["reward_options.budget=9"],
+            {"weight": 1, "budget": 9},
+        ),
+        ('extends = "lfm-small"\nreward = "mine:score"', [], {}),
+        ('extends = "analyst"', ["reward=fineenvs", "reward_options.scale=4"], {"scale": 4}),
+        ('extends = "lfm"\nreward_options = {times = 2}', ["reward=mine:score"], {"times": 2}),
+    ],
+)
+def test_a_bundled_recipes_reward_options_stay_with_its_reward(tmp_path, text, overrides, options):
+    (tmp_path / "mine.toml").write_text(text)
+    assert load_recipe(str(tmp_path / "mine.toml"), overrides).reward_options == options

@@ -4,6 +4,7 @@ from harness_rl.reward.advantages import group_advantages
 from harness_rl.reward.answers import grade_answer
 from harness_rl.reward.names import function_by_name, reward_by_name
 from harness_rl.reward.rewards import (
+    DiscountedEfficiency,
     HyperbolicEfficiency,
     LinearEfficiency,
     Outcome,
@@ -14,6 +15,7 @@ from harness_rl.reward.rewards import (
 )
 
 __all__ = [
+    "DiscountedEfficiency",
     "HyperbolicEfficiency",
     "LinearEfficiency",
     "Outcome",

@@ -9,11 +9,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness_rl.reward.rewards import HyperbolicEfficiency, LinearEfficiency, RewardFunction, correctness
+from harness_rl.reward.rewards import (
+    DiscountedEfficiency,
+    HyperbolicEfficiency,
+    LinearEfficiency,
+    RewardFunction,
+    correctness,
+)
 
 _BUILT_IN: dict[str, Any] = {
     "correctness": correctness,
     "correctness_plus_efficiency": LinearEfficiency,
+    "discounted": DiscountedEfficiency,
     "fineenvs": HyperbolicEfficiency,
 }
 

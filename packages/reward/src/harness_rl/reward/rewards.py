@@ -9,6 +9,8 @@ from typing import Any, Protocol
 RewardFunction = Callable[[Any], float | Mapping[str, float] | None]
 """A mapping holds named parts, which are summed."""
 
+_LARGEST_FACTOR = 1000
+
 
 class Outcome(Protocol):
     """What the built-in rewards read. An `Episode` and TRL's rollout outcome both fit."""
@@ -63,6 +65,35 @@ class HyperbolicEfficiency:
         if grade is None or grade <= 0 or outcome.tool_call_count == 0:
             return grade
         return grade * (1 + self.weight * self.scale / (self.scale + outcome.tool_call_count))
+
+
+@dataclass(frozen=True)
+class DiscountedEfficiency:
+    """Each tool call multiplies a positive grade by `discount`, and an episode of `par` calls gets the grade itself.
+
+    A bonus that is added pays a long right episode nearly as well as a short one, so a group with one wrong episode
+    reinforces both. Here the long one can fall below the group's mean, and still beats being wrong.
+    """
+
+    discount: float = 0.5
+    par: float = 3
+
+    def __post_init__(self) -> None:
+        _require_number("discount", self.discount)
+        _require_number("par", self.par, may_be_zero=True)
+        if self.discount > 1:
+            raise ValueError(f"discount must be 1 or less, not {self.discount!r}, or calls would be paid for")
+        if self.discount**self.par < 1 / _LARGEST_FACTOR:
+            raise ValueError(
+                f"with no call, an episode would get over {_LARGEST_FACTOR:,} times its grade; raise discount, or "
+                "lower par"
+            )
+
+    def __call__(self, outcome: Outcome) -> float | None:
+        grade = correctness(outcome)
+        if grade is None or grade <= 0:
+            return grade
+        return grade * self.discount ** (outcome.tool_call_count - self.par)
 
 
 def correctness_plus_efficiency(outcome: Outcome) -> float | None:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def recipe_names() -> list[str]:
 def load_recipe(source: str | Values, overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a bundled recipe's name, a TOML file, or the values that a run stored."""
     layers, changes = _layers(source, overrides)
-    values = as_record(reduce(merged, [*layers, *changes]))
+    values = as_record(reduce(merged, _without_stale_options([*layers, *changes])))
     recipe = validated(Recipe, values, "recipe key", '; set it, or start the recipe with extends = "starter"')
     # A layer that chooses another harness inherits settings for the one before, and that is no mistake.
     chosen: Values = {}
@@ -55,6 +56,15 @@ def inherited_keys(source: str | Values, overrides: Sequence[str]) -> set[str]:
 
 class _Bundled(dict[str, Any]):
     """The values of a recipe of ours."""
+
+
+def _without_stale_options(layers: list[Values]) -> Iterator[Values]:
+    """A bundled recipe's `reward_options` are for its own reward, and do not pass to one that replaces it."""
+    default = Recipe.model_fields["reward"].default
+    rewards = list(accumulate(layers, lambda before, layer: layer.get("reward", before), initial=default))[1:]
+    for layer, reward in zip(layers, rewards, strict=True):
+        stale = isinstance(layer, _Bundled) and reward != rewards[-1]
+        yield {key: value for key, value in layer.items() if key != "reward_options"} if stale else layer
 
 
 def _layers(source: str | Values, overrides: Sequence[str]) -> tuple[list[Values], list[Values]]:
