@@ -5,16 +5,20 @@ import json
 import select
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
 
+from harness_rl.common.errors import InputError
 from harness_rl.evaluator.pages.viewer import make_app
 from harness_rl.rollout.records import RunRecord, list_checkpoints, read_episode, read_metrics
 from harness_rl.sandbox_prep import load_tasks
 from harness_rl.sandbox_prep.programs import bubblewrap_binary
 from harness_rl.trainer import cli
 from harness_rl.trainer.config.loader import load_recipe
+from harness_rl.trainer.config.plan import make_plan
+from support.doctor import FakeRun
 from support.evaluations import evaluator
 from support.release import WRITTEN_IN, unpack_stored
 from support.training import finish, json_of, start
@@ -63,6 +67,15 @@ def test_its_recipe_means_what_it_meant(project, capsys):
     stored = RunRecord.read(project / "run").recipe
     for now in (json.loads(capsys.readouterr().out), from_file):
         assert {key: value for key, value in stored.items() if not holds(now[key], value)} == {}
+
+
+@pytest.mark.parametrize("name", ["lfm", "starter-long"])
+def test_the_command_that_began_a_run_continues_it_although_the_bundled_recipe_has_changed(tmp_path, name):
+    began = FakeRun(tmp_path, recipe=str(Path(__file__).with_name("recipes") / f"{name}.toml")).recipe
+    continued = make_plan(name, [], tmp_path).recipe
+    assert continued.model_copy(update={"save_minutes": None}) == began != load_recipe(name)
+    with pytest.raises(InputError, match="seed was 42, now 1"):
+        make_plan(name, ["seed=1"], tmp_path)
 
 
 def test_its_evaluation_gives_the_same_result_without_playing_again(project):

@@ -128,9 +128,9 @@ def test_a_run_keeps_its_network_but_may_list_more_hosts():
         for more in ([], ["sandbox_options.network_allow=mirror,10.0.0.0/8"], ["sandbox_options.network=none"])
     )
     assert listed.network.allow == ("mirror", "10.0.0.0/8")
-    plan.require_same_experiment(before, listed)
+    assert plan.same_experiment(before, [listed]) is listed
     with pytest.raises(InputError, match="network was 'verifier', now 'none'"):
-        plan.require_same_experiment(before, closed)
+        plan.same_experiment(before, [closed])
 
 
 def test_tasks_that_cannot_run_are_refused(refused, tmp_path):

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import accumulate
 from pathlib import Path
@@ -24,6 +25,12 @@ _PATH_KEYS = (
     *("model", "chat_template", "start_from", "teacher", "warm_start.source"),
     *("tasks.train", "tasks.validation", "tasks.test"),
 )
+_FORMAT_1: dict[str, Values] = {
+    "lfm": {"reward_options": {}},
+    "starter-long": {"learning_rate": 1e-4, "loss": "clipped", "loop_cost": 0, "groups_per_step": None}
+    | {"row_tokens": 640, "warm_start": {}},
+}
+"""What the bundled recipes had in the first release, where that has changed."""
 
 
 def recipe_names() -> list[str]:
@@ -32,7 +39,21 @@ def recipe_names() -> list[str]:
 
 def load_recipe(source: str | Values, overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a bundled recipe's name, a TOML file, or the values that a run stored."""
+    return _recipe(*_layers(source, overrides))
+
+
+def as_first_released(source: str | Values, overrides: Sequence[str]) -> Iterator[Recipe]:
+    """The recipe that this gave in the first release, if it was another, so that the same command continues a run."""
     layers, changes = _layers(source, overrides)
+    changed = [layer for layer in layers if isinstance(layer, _Bundled) and layer["name"] in _FORMAT_1]
+    for layer in changed:
+        layer.update(_FORMAT_1[layer["name"]])
+    if changed:
+        with suppress(InputError):  # what extends it today need not fit what it was
+            yield _recipe(layers, changes)
+
+
+def _recipe(layers: list[Values], changes: list[Values]) -> Recipe:
     values = as_record(reduce(merged, _without_stale_options([*layers, *changes])))
     recipe = validated(Recipe, values, "recipe key", '; set it, or start the recipe with extends = "starter"')
     # A layer that chooses another harness inherits settings for the one before, and that is no mistake.

@@ -16,7 +16,7 @@ from harness_rl.rollout.harnesses.registry import harness_class
 from harness_rl.rollout.records import RunRecord, is_run
 from harness_rl.rollout.serving import gpu_memory, resolve_engine
 from harness_rl.rollout.serving.engines import gpus_have_bfloat16
-from harness_rl.trainer.config.loader import inherited_keys, load_recipe
+from harness_rl.trainer.config.loader import as_first_released, inherited_keys, load_recipe
 from harness_rl.trainer.config.model_choice import as_before, decided, model_folder, undecided
 from harness_rl.trainer.config.recipe import Recipe
 
@@ -72,8 +72,8 @@ def make_plan(source: str | None, overrides: Sequence[str], out: Path | None, ea
     open_keys = undecided(recipe, inherited_keys(named, overrides))
     if earlier:
         earlier = _with_folders_of(recipe, earlier)
-        recipe = as_before(recipe, open_keys, before := load_recipe(earlier.recipe))
-        require_same_experiment(before, recipe)
+        before, meanings = load_recipe(earlier.recipe), [recipe, *as_first_released(named, overrides)]
+        recipe = same_experiment(before, [as_before(each, open_keys, before) for each in meanings])
     elif open_keys:
         try:
             model_folder(recipe, open_keys)
@@ -128,13 +128,19 @@ def _with_folders_of(recipe: Recipe, earlier: RunRecord) -> RunRecord:
     return moved
 
 
-def require_same_experiment(before: Recipe, now: Recipe) -> None:
+def same_experiment(before: Recipe, meanings: Sequence[Recipe]) -> Recipe:
+    """Of what a command means now and once meant, the first that can continue a run of `before`."""
+    for recipe in meanings:
+        if not _changes(before, recipe):
+            return recipe
+    changed = "; ".join(_changes(before, meanings[0]))
+    raise InputError(f"this run cannot go on with other settings ({changed}); use a new --out")
+
+
+def _changes(before: Recipe, now: Recipe) -> list[str]:
     old, new = (recipe.model_dump() | {"network": recipe.network.mode} for recipe in (before, now))
-    changed = [
-        f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if key not in _CHANGEABLE and old[key] != new[key]
-    ]
-    if changed:
-        raise InputError(f"this run cannot go on with other settings ({'; '.join(changed)}); use a new --out")
+    keys = (key for key in new if key not in _CHANGEABLE and old[key] != new[key])
+    return [f"{key} was {old[key]!r}, now {new[key]!r}" for key in keys]
 
 
 def divide_machine(recipe: Recipe, gpu_gib: Sequence[float]) -> tuple[Literal["adapter", "merged"], list[int] | None]:

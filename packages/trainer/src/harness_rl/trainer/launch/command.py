@@ -81,11 +81,12 @@ def hf_jobs(
         raise InputError("--sandboxes and --n must be at least 1, and at most 100,000")
 
     checkout, changes = Checkout.here(), ["sandbox=hf-sandbox", *(overrides or [])]
-    chosen, arguments = None, []
+    chosen, meanings, arguments = None, [], []
     if training:
         flags = {"hub_repo": repo, "steps": steps, "in_flight": sandboxes}
         changes += [f"{key}={value}" for key, value in flags.items() if value is not None]
-        chosen = _training_recipe(recipe or "lfm", changes)
+        meanings = _training_recipes(recipe or "lfm", changes)
+        chosen = meanings[0]
         repo, settings = chosen.hub_repo, chosen.episode
         work = Workload.of_training(chosen, chosen.in_flight or default_concurrency(settings))
     else:
@@ -105,7 +106,7 @@ def hf_jobs(
         from harness_rl.trainer.launch.submit import submit
 
         show(billed)
-        show(submit(job, source, checkout, chosen, changes))
+        show(submit(job, source, checkout, meanings, changes))
         return
     if chosen:
         check_task_names(chosen)
@@ -124,17 +125,17 @@ def hf_jobs(
     show(billed)
 
 
-def _training_recipe(source: str, changes: list[str]) -> "Recipe":
+def _training_recipes(source: str, changes: list[str]) -> list["Recipe"]:
+    """What the command means, and then what it once meant."""
     from harness_rl.trainer.checks.names import check_choices
-    from harness_rl.trainer.config.loader import inherited_keys, load_recipe
+    from harness_rl.trainer.config.loader import as_first_released, inherited_keys, load_recipe
     from harness_rl.trainer.config.model_choice import decided, undecided
 
-    recipe = load_recipe(source, changes)
-    if recipe.save_minutes is None:
-        recipe = load_recipe(source, [f"save_minutes={_SAVE_MINUTES}", *changes])
-    check_choices(recipe)
+    if load_recipe(source, changes).save_minutes is None:
+        changes = [f"save_minutes={_SAVE_MINUTES}", *changes]
+    check_choices(recipe := load_recipe(source, changes))
     open_keys = undecided(recipe, inherited_keys(source, changes))
-    return decided(recipe, open_keys) if open_keys else recipe
+    return [decided(each, open_keys) if open_keys else each for each in (recipe, *as_first_released(source, changes))]
 
 
 def _require_usable_sandbox(name: str) -> None:

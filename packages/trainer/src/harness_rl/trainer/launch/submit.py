@@ -13,7 +13,7 @@ from harness_rl.trainer import hub, preflight
 from harness_rl.trainer.checks import model, tasks
 from harness_rl.trainer.checks.facts import Facts
 from harness_rl.trainer.config.loader import load_recipe, path_values
-from harness_rl.trainer.config.plan import Plan, divide_machine, require_same_experiment
+from harness_rl.trainer.config.plan import Plan, as_toml, divide_machine, same_experiment
 from harness_rl.trainer.config.recipe import Recipe
 from harness_rl.trainer.hub.repository import Repository
 from harness_rl.trainer.launch.archives import Archive, pack_task_sets
@@ -24,12 +24,13 @@ _NO_FOLDER = Path("/nonexistent")
 """A job starts with an empty disk, whatever runs this machine has."""
 
 
-def submit(job: Job, source: Archive, checkout: Checkout, recipe: Recipe | None, changes: list[str]) -> str:
-    """Start the job, and return what to tell the user. `recipe` is for training, and `changes` for an evaluation."""
+def submit(job: Job, source: Archive, checkout: Checkout, meanings: list[Recipe], changes: list[str]) -> str:
+    """Start the job, and return what to tell the user. `meanings` are for training, and `changes` for an evaluation."""
     run, sources = Repository(job.repository), Repository(job.source_repository)
     hardware = _find_hardware(run, job.flavor)
-    if recipe:
-        sets = _check_training(recipe, hardware, checkout)
+    if meanings:
+        recipe, sets = _check_training(meanings, hardware, checkout)
+        job = replace(job, recipe=as_toml(checkout.moved(recipe)))
     else:
         sets = _check_evaluation(job.kind, run, changes, hardware, checkout)
     tasks = pack_task_sets(sets, checkout.root)
@@ -61,23 +62,27 @@ def _find_hardware(run: Repository, flavor: str) -> hf.JobHardwareInfo:
     return offered[flavor]
 
 
-def _check_training(recipe: Recipe, hardware: hf.JobHardwareInfo, checkout: Checkout) -> dict[str, TaskSet]:
-    """Make a run's checks for the job's machine. Returns the task sets, which are now prepared."""
+def _check_training(
+    meanings: list[Recipe], hardware: hf.JobHardwareInfo, checkout: Checkout
+) -> tuple[Recipe, dict[str, TaskSet]]:
+    """Make a run's checks for the job's machine. Returns its recipe, and the task sets, which are now prepared."""
+    recipe, earlier = meanings[0], None
     gpus = _gpus_for(recipe, hardware)
     engine = recipe.engine if recipe.engine != "auto" else "vllm" if gpus else "cpu"
-    plan = Plan(recipe.model_copy(update={"engine": engine}), _NO_FOLDER, None, *divide_machine(recipe, gpus), gpus)
+    division = divide_machine(recipe, gpus)
     run = Repository(str(recipe.hub_repo))
     if saved := run.open_for_writing(private=recipe.hub_private).checkpoints():
         earlier = checkout.brought_back(hub.read_record(run.name, None)[0])
-        require_same_experiment(load_recipe(earlier.recipe), recipe)
+        recipe = same_experiment(load_recipe(earlier.recipe), meanings)
         if (step := max(saved)) >= recipe.steps:
             raise InputError(f"{run.name} is already at step {step}; ask for more with --steps")
-        plan = replace(plan, earlier=earlier, fetch_from=run.name)
+    recipe_there, stored_in = recipe.model_copy(update={"engine": engine}), run.name if earlier else None
+    plan = Plan(recipe_there, _NO_FOLDER, earlier, *division, gpus, stored_in)
     facts = Facts(plan, rented=gpus)
     if refusals := [error for _, error in preflight.outcomes(facts) if error]:
         kind = InputError if any(isinstance(error, InputError) for error in refusals) else HarnessRLError
         raise kind("\n".join(map(str, refusals)))
-    return facts.tasks
+    return recipe, facts.tasks
 
 
 def _check_evaluation(
