@@ -4,8 +4,8 @@
 
 Each seed has its own warm start, and is evaluated sampled and greedily. The other arms begin at the first seed's warm
 start, and are evaluated greedily. `taught` and `untaught` are a quarter as long, and the teacher is the first seed's
-last policy. Two runs at a time and the evaluations share one server. The same command goes on where it ended.
-Choose settings with `--split validation`.
+last policy. Two runs at a time share one server, and the evaluations come last, since they would take from the runs'
+ten minutes. The same command goes on where it ended. Choose settings with `--split validation`.
 """
 
 import argparse
@@ -88,12 +88,13 @@ def main(arguments):
             if arm == "taught":
                 trained[FIRST].result()
             experiment.train(arm)
-            return others.submit(experiment.evaluate, arm)
 
         with experiment.server:
             for arm in arms:
                 trained[arm] = runs.submit(train, arm)
-            results = {arm: trained[arm].result().result() for arm in arms}
+            for arm in arms:
+                trained[arm].result()
+            results = dict(zip(arms, others.map(experiment.evaluate, arms), strict=True))
 
     if len(seeds := [arguments.out / arm for arm in arms if arm in SEEDS]) > 1:
         print(run("evaluator", "compare", *seeds))

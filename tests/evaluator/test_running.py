@@ -175,7 +175,9 @@ def test_an_evaluation_killed_halfway_ends_with_each_episode_once(run, pupil, st
     flags = ["--server", pupil.url, "--checkpoint", "start", "--n", 3, "--attempts", 2, "--concurrency", 2]
     episodes = run / "eval/checkpoint-0/episodes"
     pupil.trouble = lambda task: Reply(delay=600) if len(pupil.played) > 3 else None
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as for a command that a script starts in the background
     with start_evaluator(*flags) as process:
+        signal.signal(signal.SIGINT, usual)
         try:
             while len(pupil.played) < 5:
                 assert process.poll() is None, process.stderr.read()
@@ -183,8 +185,8 @@ def test_an_evaluation_killed_halfway_ends_with_each_episode_once(run, pupil, st
             assert "another evaluator" in evaluator(*flags).err
         finally:
             process.send_signal(stop)
-        process.communicate(timeout=60)
-    assert process.returncode == (130 if stop == signal.SIGTERM else -stop)
+        _, said = process.communicate(timeout=60)
+    assert process.returncode == (130 if stop == signal.SIGTERM else -stop) and "Traceback" not in said
     before = {path: path.read_bytes() for path in episodes.glob("*.json")}
     assert len(before) == 3
 

@@ -293,6 +293,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> None:
     start_quickly()
+    # A script's background commands inherit an ignored SIGINT, and asyncio would then not stop in an orderly way.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _interrupt)
     with exit_on_error():
         sys.exit(run())
