@@ -61,5 +61,5 @@ def _finding(sampled: Comparison, greedy: Comparison) -> Sharpening:
                 f"The gain may be only sharper sampling: {b} is not shown to be better when it and {a} decode greedily."
             )
             return Sharpening(finding="not_shown", conclusion=said)
-    said = f"{b} shows no gain over {a}, sampled or greedy, so there is none to put down to sharper sampling."
+    said = f"{b} is not shown to be better than {a}, sampled or greedy, so the question of sharper sampling is open."
     return Sharpening(finding="no_gain", conclusion=said)
