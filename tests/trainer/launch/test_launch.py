@@ -18,9 +18,11 @@ import pytest
 from uv import find_uv_bin
 
 from harness_rl.common.errors import HarnessRLError, InputError
+from harness_rl.rollout.records import RunRecord
 from harness_rl.trainer import cli
 from harness_rl.trainer.launch import hf_jobs, inside
 from harness_rl.trainer.launch.job import RECIPE_VARIABLE, SECONDS_VARIABLE, STARTED_VARIABLE, TASKS_VARIABLE
+from support.doctor import FakeRun
 from support.hf_sandboxes import forward
 from support.lfm_world import PROJECT, checkout, hub, lfm_model, start_job, world
 from support.model_hub import Server
@@ -68,6 +70,16 @@ def test_a_dry_run_calls_nobody_and_shows_what_is_then_sent(world, checkout, cap
     hf_jobs(**options)
     assert (len(hub.jobs), len(hub.commits)) == (2, 1)
     assert world.datasets.requests == {"api": 1, "resolvers": 1}  # by that sandbox, for its table
+
+
+def test_a_run_of_the_first_release_is_launched_again_with_its_own_bonus(world, checkout, tmp_path, monkeypatch):
+    released = checkout / "tests/release/recipes/lfm.toml"
+    record = RunRecord.read(FakeRun(tmp_path / "run", "sandbox=hf-sandbox", recipe=str(released)).folder)
+    monkeypatch.setattr("harness_rl.trainer.hub.repository.Listing.checkpoints", lambda _: {100: "checkpoint-100"})
+    monkeypatch.setattr("harness_rl.trainer.hub.read_record", lambda *_: (record, None))
+    monkeypatch.setattr("harness_rl.trainer.preflight.outcomes", lambda _: [])
+    hf_jobs(repo=REPO)
+    assert tomllib.loads(world.hub.jobs[0]["environment"][RECIPE_VARIABLE])["reward_options"] == {}
 
 
 def test_the_documented_smoke_run_fits_its_hour(hub, checkout, capsys):
