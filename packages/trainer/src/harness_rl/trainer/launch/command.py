@@ -129,13 +129,16 @@ def _training_recipes(source: str, changes: list[str]) -> list["Recipe"]:
     """What the command means, and then what it once meant."""
     from harness_rl.trainer.checks.names import check_choices
     from harness_rl.trainer.config.loader import as_first_released, inherited_keys, load_recipe
-    from harness_rl.trainer.config.model_choice import decided, undecided
+    from harness_rl.trainer.config.model_choice import as_before, decided, undecided
 
-    if load_recipe(source, changes).save_minutes is None:
+    recipe = load_recipe(source, changes)
+    if recipe.save_minutes is None:
         changes = [f"save_minutes={_SAVE_MINUTES}", *changes]
-    check_choices(recipe := load_recipe(source, changes))
+        recipe = load_recipe(source, changes)
+    check_choices(recipe)
     open_keys = undecided(recipe, inherited_keys(source, changes))
-    return [decided(each, open_keys) if open_keys else each for each in (recipe, *as_first_released(source, changes))]
+    recipe = decided(recipe, open_keys) if open_keys else recipe
+    return [recipe, *(as_before(former, open_keys, recipe) for former in as_first_released(source, changes))]
 
 
 def _require_usable_sandbox(name: str) -> None:
