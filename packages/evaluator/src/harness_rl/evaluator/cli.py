@@ -282,8 +282,7 @@ def atif(source: Path, out: Path, /, *, tokens: bool = False) -> None:
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     """Stop as for Ctrl-C, which asyncio turns into an orderly cancellation."""
-    handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)
+    signal.raise_signal(signal.SIGINT)
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
