@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ from peft import LoraConfig, get_peft_model
 from trl import AsyncGRPOTrainer
 
 from harness_rl.common.errors import InputError
-from harness_rl.trainer.step import FastStep, general, load_model
+from harness_rl.trainer.step import FastStep, cpu_products, general, load_model
 from support import models, rows
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 
 
 class Trainer(rows.NoServer, FastStep, AsyncGRPOTrainer):
@@ -18,6 +21,7 @@ ARCHITECTURES = {
     "llama": models.tiny_llama,
     "lfm2": models.tiny_lfm2,
     "qwen3": lambda path: models.tiny_model(path, "qwen3", head_dim=32),
+    "biases": lambda path: models.tiny_model(path, "qwen2"),
     "sliding window": lambda path: models.tiny_model(path, "mistral", sliding_window=5),
     "capped scores": lambda path: models.tiny_model(
         path, "gemma2", head_dim=32, sliding_window=5, attn_logit_softcapping=0.5
@@ -78,6 +82,19 @@ def test_packed_equals_separate(tmp_path, architecture):
 def test_packed_equals_separate_on_a_gpu(tmp_path, architecture, bf16):
     trainer = assert_packed_equals_separate(policy(tmp_path, architecture, device="cuda"), tmp_path, bf16)
     assert isinstance(trainer.packed_pass, general.GeneralPass) == (architecture != "lfm2" or not bf16)
+
+
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
+@pytest.mark.parametrize("lora", [False, True])
+def test_either_library_gives_the_gradient_of_weights_and_biases(tmp_path, monkeypatch, lora, onednn):
+    monkeypatch.setattr("harness_rl.trainer.step.model.onednn_is_faster", lambda: onednn)
+    model = policy(tmp_path, "biases", lora)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    with mock.patch.object(cpu_products, "_times_transposed", wraps=cpu_products._times_transposed) as product:
+        assert_packed_equals_separate(model, tmp_path)
+    assert product.called == onednn
 
 
 def test_full_fine_tuning_packed_equals_separate(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from harness_rl.common.errors import InputError
+from harness_rl.trainer.step.cpu_products import onednn_is_faster, use_onednn
 from harness_rl.trainer.step.general import GeneralPass
 from harness_rl.trainer.step.packing import Packing
 
@@ -50,6 +51,8 @@ def choose_packed_pass(model: PreTrainedModel, compute_dtype: str) -> PackedPass
 
         if tuned := checked_pass(model, torch.bfloat16):
             return tuned
+    if model.device.type == "cpu" and onednn_is_faster():
+        use_onednn(model)
     return GeneralPass(model)
 
 
