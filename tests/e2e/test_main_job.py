@@ -291,6 +291,25 @@ def test_a_run_starts_from_another_runs_adapter_and_follows_its_schedule(project
     assert_the_episodes_add_up_to_the_steps(tmp_path / "run")
 
 
+@pytest.mark.slow
+def test_the_doctor_names_a_refused_step_until_the_run_goes_on(project, warm):
+    def diverged():
+        findings = json_of(project, "trainer", "doctor", warm)["findings"]
+        return [each["evidence"] for each in findings if each["id"] == "diverged"]
+
+    (project / "mendable.py").write_text("def loss(batch):\n    return batch.logprobs * float('nan')\n")
+    record = RunRecord.read(warm)
+    record.recipe |= {"loss": "mendable:loss", "loss_options": {}}
+    record.write(warm)
+    assert "is not finite" in finish(start(project, "trainer", "--out", warm), 1)
+    (evidence,) = diverged()
+    assert evidence.startswith("The run stopped because the gradient of step 1 is not finite")
+
+    (project / "mendable.py").write_text("def loss(batch):\n    return -batch.ratio * batch.advantages\n")
+    finish(start(project, "trainer", "--resume", warm))
+    assert diverged() == []
+
+
 _HARMFUL_AT_FIRST = """\
 import os
 

@@ -64,6 +64,8 @@ class RunRecord(BaseModel):
     finished: bool = False
     validations: list[Validation] = Field(default_factory=list)
     collapses: list[Collapse] = Field(default_factory=list)
+    diverged: str | None = None
+    """Why a step was refused, if numbers that were not finite ended the run's last start."""
 
     def best(self, saved: Collection[int]) -> int | None:
         """Of the steps that have a checkpoint, the one that did best in validation during training."""

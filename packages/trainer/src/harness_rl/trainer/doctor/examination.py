@@ -22,7 +22,7 @@ from harness_rl.trainer.doctor.records import (
     last_steps,
     series,
 )
-from harness_rl.trainer.doctor.step_checks import FEWEST_STEPS, FRESH_GAP, KEPT_SHARE, check_steps
+from harness_rl.trainer.doctor.step_checks import FEWEST_STEPS, FRESH_GAP, KEPT_SHARE, check_refused_step, check_steps
 
 GAIN = 0.1
 """The gain in pass rate that an evaluation should be able to show, unless the user names another."""
@@ -60,12 +60,13 @@ class RunExaminer:
         recipe, steps, episodes = self._recipe, read_metrics(self._run), self._episodes.read()
         unchecked = self._gaps(steps, episodes)
         held_out = read_held_out(self._run, self._record, unchecked)
-        size = recipe.group_size
+        size, latest = recipe.group_size, RunRecord.as_stored(self._run)
         start = from_steps(first_steps(steps), size) if steps else from_episodes(episodes, size, "the run so far")
         findings = [
             *self._baseline(held_out, start),
             *self._play(steps, episodes, start),
-            *check_collapse(RunRecord.as_stored(self._run), list_checkpoints(self._run)),
+            *check_collapse(latest, list_checkpoints(self._run)),
+            *check_refused_step(latest),
             *(check_steps(recipe, steps, self._engine) if steps else ()),
             *check_evaluation(recipe, held_out, self._gain, start.passed),
         ]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from harness_rl.rollout.records import RunRecord
 from harness_rl.trainer.config.recipe import Recipe
 from harness_rl.trainer.doctor.finding import Finding
 from harness_rl.trainer.doctor.pace_checks import check_pace
@@ -20,6 +21,13 @@ FEWEST_STEPS = 6
 def check_steps(recipe: Recipe, steps: Sequence[Step], engine: str) -> list[Finding]:
     checks = (_update, _sampler, _staleness, _entropy, _divergence, _progress)
     return [*(finding for check in checks for finding in check(recipe, steps)), *check_pace(recipe, steps, engine)]
+
+
+def check_refused_step(record: RunRecord) -> Iterator[Finding]:
+    """Such a step leaves no metrics."""
+    if record.diverged:
+        fix = "Mend that, and go on from the last saved step with `trainer --resume`."
+        yield Finding("diverged", "critical", f"The run stopped because {record.diverged}.", fix, 1.0)
 
 
 def _lately(steps: Sequence[Step], name: str) -> float | None:

@@ -23,7 +23,7 @@ from harness_rl.trainer.policy import load_policy, training_device
 from harness_rl.trainer.rl.player import Player, episodes_in_flight
 from harness_rl.trainer.rl.ranks import Assignment, followers, joining
 from harness_rl.trainer.rl.scheduler import Scheduler
-from harness_rl.trainer.rl.step import Lead, Trainer
+from harness_rl.trainer.rl.step import DivergedError, Lead, Trainer
 from harness_rl.trainer.rl.supervisor import Supervisor, TimeUp
 from harness_rl.trainer.rl.task_sampler import TaskSampler
 from harness_rl.trainer.rl.validation import Validator
@@ -74,6 +74,9 @@ def train_policy(run: Run, server: PolicyServer) -> None:
         doctor.look()
         try:
             _train_and_save(trainer, assignment)
+        except DivergedError as error:
+            run.record.diverged = str(error)
+            raise
         except TimeUp:
             if not run.step:
                 raise HarnessRLError(
