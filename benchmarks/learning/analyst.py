@@ -65,7 +65,7 @@ class Experiment:
         if not (list_checkpoints(self.out / arm) and RunRecord.read(self.out / arm).finished):
             self.trainer(arm, *self.changes(arm), f"server.url={self.server.url}")
         rows, seconds = read_metrics(self.out / arm), RunRecord.read(self.out / arm).seconds["rl"]
-        played = sum(row["episode_count"] for row in rows)
+        played = sum(row.get("episode_count", 0) for row in rows)  # none ends while the trainer is far behind
         print(f"{arm}: {len(rows)} steps and {played:.0f} episodes in {seconds / 60:.1f} minutes of RL", flush=True)
 
     def evaluate(self, arm):
