@@ -45,7 +45,7 @@ def test_every_other_recipe_is_quiet(capsys, name):
         ("lfm-full", "rounding=stochastic", "sampler_mismatch"),
         ("lfm", "scale_advantages=true", "bonus_outweighs_correctness"),
         ("lfm", "reward_options.weight=3", "bonus_outweighs_correctness"),
-        ("analyst", "reward_options.discount=0.95", "no_contrast"),
+        ("analyst", "reward_options.weight=0.4", "no_contrast"),
         ("analyst", "scale_advantages=true", "bonus_outweighs_correctness"),
         ("lfm", "max_tool_output_bytes=none", "context_overflow"),
         ("starter", "max_tool_output_bytes=40000", "context_overflow"),

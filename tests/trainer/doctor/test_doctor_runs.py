@@ -103,6 +103,16 @@ def test_scaled_advantages_are_measured_in_the_groups(capsys, tmp_path):
     assert found(capsys, FakeRun(tmp_path / "plain").train(**easy)) == {}
 
 
+@pytest.mark.parametrize("settings", [(), ("reward=discounted",)])
+def test_a_reward_that_is_chosen_to_save_calls_may_weigh_them_heavily(capsys, tmp_path, settings):
+    easy = {"rate": always(0.9), "alike": 1.5}
+    run = FakeRun(tmp_path / "built-in", *settings, recipe="analyst")
+    reward = run.recipe.reward_function()
+    assert "bonus_outweighs_correctness" not in found(capsys, run.train(reward=reward, **easy))
+    unknown = FakeRun(tmp_path / "own", "reward=not_installed_here:score", recipe="analyst")
+    assert "bonus_outweighs_correctness" in found(capsys, unknown.train(reward=reward, **easy))
+
+
 def test_a_reward_that_puts_wrong_above_right_is_critical(capsys, tmp_path):
     run = FakeRun(tmp_path, "reward=not_installed_here:score")
     run.train(reward=lambda episode: episode.grade - 0.3 * episode.tool_call_count)

@@ -7,7 +7,7 @@ from harness_rl.reward import group_advantages
 from harness_rl.trainer.config.recipe import Recipe
 from harness_rl.trainer.doctor.finding import Finding
 from harness_rl.trainer.doctor.play import Play
-from harness_rl.trainer.doctor.recipe_checks import is_meant_to_save_calls, prices_calls
+from harness_rl.trainer.doctor.recipe_checks import prices_calls
 from harness_rl.trainer.doctor.records import Played
 from harness_rl.trainer.doctor.shares import Share
 
@@ -191,8 +191,8 @@ def check_advantages(recipe: Recipe, groups: Sequence[Sequence[Played]]) -> Iter
             f"Change reward ({recipe.reward}) or reward_options so that any right episode beats any wrong one.",
             inverted.value,
         )
-    elif is_meant_to_save_calls(recipe):
-        return
+    elif prices_calls(recipe) and recipe.scale_advantages is not True:
+        return  # So large a bonus is chosen in order that calls weigh heavily.
     # Once every group is all right, a small bonus is all that is left, and outweighs nothing.
     elif len(groups) >= FEWEST_GROUPS // 2 and rest > 0.25 * whole and rest > 0.15**2 * count:
         yield Finding(

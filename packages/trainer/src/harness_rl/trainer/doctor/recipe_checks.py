@@ -62,11 +62,6 @@ def prices_calls(recipe: Recipe) -> bool:
     return ":" not in recipe.reward and _right(recipe, 1) - _right(recipe, 2) >= _TELLING_PRICE
 
 
-def is_meant_to_save_calls(recipe: Recipe) -> bool:
-    """This reward is chosen in order that calls weigh as much as being right."""
-    return recipe.reward == "discounted" and recipe.scale_advantages is not True
-
-
 def _right(recipe: Recipe, calls: int) -> float:
     episode = Episode(id="", task="", grade=1.0, tool_call_count=calls)
     return total_and_parts(recipe.reward_function()(episode))[0] or 0.0
@@ -86,7 +81,7 @@ def _bonus(recipe: Recipe) -> Iterator[Finding]:
             "Set scale_advantages=false.",
             0.5,
         )
-    elif spread > 2 * least and not is_meant_to_save_calls(recipe):
+    elif spread > 2 * least and recipe.reward != "discounted":  # which is chosen for that spread
         yield Finding(
             "bonus_outweighs_correctness",
             "warning",
